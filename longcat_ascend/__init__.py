@@ -1,0 +1,1 @@
+"""Serve LongCat-Flash-Lite-Sparse with vLLM on Huawei Ascend NPUs."""

@@ -1,0 +1,5 @@
+"""What vLLM calls."""
+
+
+def register() -> None:
+    pass
