@@ -1,0 +1,118 @@
+"""Safetensors headers and the index over them.
+
+The safetensors library maps a whole file to list it, and holds a whole file in memory to write it. We check
+checkpoints, and write tables, that are larger than memory, so we handle the header (a length, then JSON) ourselves.
+"""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from longcat_ascend.checkpoint.files import INDEX_FILE, LARGEST_JSON, RESTORE, read_json, refuse_lfs_pointer, write_json
+from longcat_ascend.checkpoint.layout import ITEM_BYTES, TensorSpec
+from longcat_ascend.errors import UserError
+
+SHARD_BYTES = 5 << 30
+_LENGTH_BYTES = 8
+
+
+class StoredTensor(NamedTuple):
+    spec: TensorSpec
+    shard: Path
+    offset: int  # from the start of the file
+
+
+class ShardPlan(NamedTuple):
+    """A file to write: its header, then each tensor at its offset."""
+
+    file: str
+    header: bytes
+    offsets: dict[str, int]
+    size: int
+
+
+def read_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Where each tensor is, from the headers alone. The index must agree with them."""
+    if not (folder / INDEX_FILE).exists() and (folder / "model.safetensors").exists():
+        return read_header(folder / "model.safetensors")
+    listed = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(listed, dict) or not all(isinstance(f, str) and Path(f).name == f for f in listed.values()):
+        raise UserError(f"{folder / INDEX_FILE} needs a weight_map from tensor names to files in its folder. {RESTORE}")
+    stored = {}
+    for file in sorted(set(listed.values())):
+        for name, tensor in read_header(folder / file).items():
+            if listed.get(name) != file:
+                raise UserError(
+                    f"{folder / file} holds {name}, which {INDEX_FILE} puts in {listed.get(name, 'no shard')}. "
+                    "Download both again, from the same revision."
+                )
+            stored[name] = tensor
+    for name, file in listed.items():
+        if name not in stored:
+            raise UserError(f"{name} is missing from {folder / file}, where {INDEX_FILE} puts it. {RESTORE}")
+    return stored
+
+
+def read_header(shard: Path) -> dict[str, StoredTensor]:
+    if not shard.is_file():
+        raise UserError(f"The shard {shard} is missing. {RESTORE}")
+    refuse_lfs_pointer(shard)
+    size = shard.stat().st_size
+    with shard.open("rb") as file:
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        end = start = _LENGTH_BYTES + length
+        if length > LARGEST_JSON or start > size:
+            raise UserError(f"The shard {shard} is truncated, or is not a safetensors file. {RESTORE}")
+        header = file.read(length)
+    stored = {}
+    try:
+        entries = json.loads(header)
+        entries.pop("__metadata__", None)
+        for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+            spec = TensorSpec(str(entry["dtype"]), tuple(entry["shape"]))
+            first, last = entry["data_offsets"]
+            if start + first != end or (spec.dtype in ITEM_BYTES and last - first != spec.nbytes):
+                raise ValueError(f"wrong offsets for {name}")
+            stored[name] = StoredTensor(spec, shard, end)
+            end = start + last
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"The shard {shard} has a damaged header ({error}). {RESTORE}") from error
+    if size != end:
+        fault = "truncated" if size < end else "too long"
+        raise UserError(f"The shard {shard} is {fault}: it has {size:,} bytes, and its header says {end:,}. {RESTORE}")
+    return stored
+
+
+def group_into_shards(specs: dict[str, TensorSpec], limit: int = SHARD_BYTES) -> list[dict[str, TensorSpec]]:
+    """Keeps the order. A tensor over the limit gets a shard to itself."""
+    groups: list[dict[str, TensorSpec]] = []
+    room = -1
+    for name, spec in specs.items():
+        if spec.nbytes > room:
+            groups.append({})
+            room = limit
+        groups[-1][name] = spec
+        room -= spec.nbytes
+    return groups
+
+
+def plan_shards(groups: list[dict[str, TensorSpec]]) -> list[ShardPlan]:
+    return [_plan(f"model-{n:05}-of-{len(groups):05}.safetensors", group) for n, group in enumerate(groups, 1)]
+
+
+def write_index(folder: Path, plans: list[ShardPlan]) -> None:
+    total = sum(plan.size - len(plan.header) for plan in plans)
+    weight_map = {name: plan.file for plan in plans for name in plan.offsets}
+    write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _plan(file: str, specs: dict[str, TensorSpec]) -> ShardPlan:
+    entries, offsets, end = {}, {}, 0
+    for name, spec in sorted(specs.items(), key=lambda item: -ITEM_BYTES[item[1].dtype]):  # keeps each one aligned
+        entries[name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": (end, end + spec.nbytes)}
+        offsets[name] = end
+        end += spec.nbytes
+    text = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
+    return ShardPlan(file, header, {name: len(header) + at for name, at in offsets.items()}, len(header) + end)

@@ -1,0 +1,67 @@
+"""Checkpoints in the published layout without the published weights: small random ones, or huge empty ones."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from safetensors.torch import save_file
+
+from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.checkpoint.files import CONFIG_FILE, DESCRIPTION_FILE, write_json
+from longcat_ascend.checkpoint.layout import TensorSpec, tensor_specs, w8a8_description
+from longcat_ascend.checkpoint.presets import PRESETS, PUBLISHED, preset_config
+from longcat_ascend.checkpoint.reader import TORCH_DTYPES
+from longcat_ascend.checkpoint.shards import group_into_shards, plan_shards, write_index
+
+__all__ = ["PRESETS", "PUBLISHED", "preset_config", "write_random", "write_sparse"]
+_RANDOM_SHARDS = 3
+
+
+def write_random(folder: str | Path, preset: str = "small", seed: int = 0, **config_overrides: Any) -> Path:
+    raw = preset_config(preset, **config_overrides)
+    specs = tensor_specs(LongcatConfig.from_dict(raw))
+    generator = numpy.random.default_rng(seed)  # torch's normal numbers differ between CPUs, and goldens rest on these
+    plans = plan_shards([dict(list(specs.items())[i::_RANDOM_SHARDS]) for i in range(_RANDOM_SHARDS)])
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    for plan in plans:
+        tensors = {name: _random_tensor(name, specs[name], generator) for name in plan.offsets}
+        save_file(tensors, folder / plan.file, metadata={"format": "pt"})
+    write_index(folder, plans)
+    write_json(folder / CONFIG_FILE, raw)
+    return folder
+
+
+def write_sparse(folder: str | Path, config_dict: dict[str, Any], quantized: bool = False) -> Path:
+    """All zeros, as sparse files: any size takes a moment and almost no disk."""
+    config = LongcatConfig.from_dict(config_dict)
+    plans = plan_shards(group_into_shards(tensor_specs(config, quantized)))
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    for plan in plans:
+        with (folder / plan.file).open("wb") as file:
+            file.write(plan.header)
+            file.truncate(plan.size)
+    write_index(folder, plans)
+    if quantized:
+        write_json(folder / DESCRIPTION_FILE, w8a8_description(config))
+    write_json(folder / CONFIG_FILE, config_dict)
+    return folder
+
+
+def _random_tensor(name: str, spec: TensorSpec, generator: numpy.random.Generator) -> torch.Tensor:
+    """Activations stay near 1 and gains differ from 1. With the usual 0.02, most mistakes would not show."""
+    mean = 0.0
+    if name.endswith("correction_bias"):
+        spread = 0.02
+    elif len(spec.shape) == 1:
+        mean, spread = 1.0, 0.2
+    elif "embed_tokens" in name:
+        spread = 3.0
+    elif "q_b_proj" in name:  # offsets the LoRA and YaRN scales, so that softmax is not one-hot
+        spread = spec.shape[1] ** -0.5 / 3
+    else:
+        spread = spec.shape[1] ** -0.5
+    noise = torch.from_numpy(generator.standard_normal(spec.shape, dtype=numpy.float32))
+    return noise.mul_(spread).add_(mean).to(TORCH_DTYPES[spec.dtype])

@@ -1,0 +1,42 @@
+"""Which row of each n-gram table a token reads."""
+
+import torch
+from torch import nn
+
+from longcat_ascend.checkpoint.config import LongcatConfig
+
+_NO_TOKEN = -1
+
+
+class NgramHash(nn.Module):
+    """Table i reads the newest 2 + i // oe_split_num tokens as a number in base vocab_size, modulo its rows.
+
+    An earlier EOS, and all before it, counts as 0. This also runs in an NPU graph: six kernels and no host sync.
+    """
+
+    stops: torch.Tensor
+    zero: torch.Tensor
+    powers: torch.Tensor
+    rows: torch.Tensor
+
+    def __init__(self, config: LongcatConfig) -> None:
+        super().__init__()
+        distances = range(config.oe_neighbor_num)
+        constants = {
+            # stops[d][e]: the token that, at distance e, hides the token at distance d
+            "stops": [[config.eos_token_id if 1 <= e <= d else _NO_TOKEN for e in distances] for d in distances],
+            "zero": [0],
+            "powers": [
+                [pow(config.vocab_size, d, rows) if d < 2 + table // config.oe_split_num else 0 for d in distances]
+                for table, rows in enumerate(config.ngram_rows)
+            ],
+            "rows": config.ngram_rows,
+        }
+        for name, values in constants.items():
+            self.register_buffer(name, torch.tensor(values, dtype=torch.int64), persistent=False)
+
+    def forward(self, windows: torch.Tensor) -> torch.Tensor:
+        """int64 [T, oe_neighbor_num], newest token first and 0 before the start -> int64 rows [T, tables]."""
+        hidden = (windows[:, None, :] == self.stops).any(dim=-1)
+        tokens = torch.where(hidden, self.zero, windows)
+        return (tokens[:, None, :] * self.powers).sum(dim=-1) % self.rows  # NPUs have no int64 matmul
