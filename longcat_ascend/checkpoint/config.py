@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from longcat_ascend.checkpoint.files import CONFIG_FILE, locate, read_json
+from longcat_ascend.checkpoint.files import CONFIG_FILE, UNFINISHED_FILE, locate, read_json
 from longcat_ascend.errors import UserError
 
 ARCHITECTURE = "LongcatCausalLM"
@@ -98,6 +98,8 @@ class LongcatConfig:
     def read(cls, source: str | Path, revision: str | None = None) -> "LongcatConfig":
         """From a checkpoint's folder, a config file or a hub name (of which only config.json is fetched)."""
         path = locate(source, revision, [CONFIG_FILE])
+        if (path / UNFINISHED_FILE).exists():
+            raise UserError(f"{path} is unfinished. Run the same `longcat-ascend quantize` again to finish it.")
         path = path / CONFIG_FILE if path.is_dir() else path
         return cls.from_dict(read_json(path), str(path))
 

@@ -10,6 +10,7 @@ from longcat_ascend.errors import UserError
 CONFIG_FILE = "config.json"
 INDEX_FILE = "model.safetensors.index.json"
 DESCRIPTION_FILE = "quant_model_description.json"  # vllm-ascend takes a folder that has it for quantised
+UNFINISHED_FILE = "QUANTIZE_UNFINISHED"
 RESTORE = "Download or copy it again."
 LARGEST_JSON = 100 << 20  # safetensors' own limit for a header
 
@@ -55,5 +56,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def json_bytes(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    path.write_bytes(json_bytes(content))

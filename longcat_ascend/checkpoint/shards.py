@@ -6,9 +6,9 @@ checkpoints, and write tables, that are larger than memory, so we handle the hea
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from longcat_ascend.checkpoint.files import INDEX_FILE, LARGEST_JSON, RESTORE, read_json, refuse_lfs_pointer, write_json
+from longcat_ascend.checkpoint.files import INDEX_FILE, LARGEST_JSON, RESTORE, read_json, refuse_lfs_pointer
 from longcat_ascend.checkpoint.layout import ITEM_BYTES, TensorSpec
 from longcat_ascend.errors import UserError
 
@@ -100,10 +100,10 @@ def plan_shards(groups: list[dict[str, TensorSpec]]) -> list[ShardPlan]:
     return [_plan(f"model-{n:05}-of-{len(groups):05}.safetensors", group) for n, group in enumerate(groups, 1)]
 
 
-def write_index(folder: Path, plans: list[ShardPlan]) -> None:
+def index_of(plans: list[ShardPlan]) -> dict[str, Any]:
     total = sum(plan.size - len(plan.header) for plan in plans)
     weight_map = {name: plan.file for plan in plans for name in plan.offsets}
-    write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+    return {"metadata": {"total_size": total}, "weight_map": weight_map}
 
 
 def _plan(file: str, specs: dict[str, TensorSpec]) -> ShardPlan:

@@ -8,11 +8,11 @@ import torch
 from safetensors.torch import save_file
 
 from longcat_ascend.checkpoint.config import LongcatConfig
-from longcat_ascend.checkpoint.files import CONFIG_FILE, DESCRIPTION_FILE, write_json
+from longcat_ascend.checkpoint.files import CONFIG_FILE, DESCRIPTION_FILE, INDEX_FILE, write_json
 from longcat_ascend.checkpoint.layout import TensorSpec, tensor_specs, w8a8_description
 from longcat_ascend.checkpoint.presets import PRESETS, PUBLISHED, preset_config
 from longcat_ascend.checkpoint.reader import TORCH_DTYPES
-from longcat_ascend.checkpoint.shards import group_into_shards, plan_shards, write_index
+from longcat_ascend.checkpoint.shards import group_into_shards, index_of, plan_shards
 
 __all__ = ["PRESETS", "PUBLISHED", "preset_config", "write_random", "write_sparse"]
 _RANDOM_SHARDS = 3
@@ -28,7 +28,7 @@ def write_random(folder: str | Path, preset: str = "small", seed: int = 0, **con
     for plan in plans:
         tensors = {name: _random_tensor(name, specs[name], generator) for name in plan.offsets}
         save_file(tensors, folder / plan.file, metadata={"format": "pt"})
-    write_index(folder, plans)
+    write_json(folder / INDEX_FILE, index_of(plans))
     write_json(folder / CONFIG_FILE, raw)
     return folder
 
@@ -43,7 +43,7 @@ def write_sparse(folder: str | Path, config_dict: dict[str, Any], quantized: boo
         with (folder / plan.file).open("wb") as file:
             file.write(plan.header)
             file.truncate(plan.size)
-    write_index(folder, plans)
+    write_json(folder / INDEX_FILE, index_of(plans))
     if quantized:
         write_json(folder / DESCRIPTION_FILE, w8a8_description(config))
     write_json(folder / CONFIG_FILE, config_dict)
