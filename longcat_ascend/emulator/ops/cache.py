@@ -18,8 +18,9 @@ from .contract import (
     unemulated,
     within,
 )
-from .elementwise import interleave_rope, rms_norm
+from .norm import rms_norm
 from .quantization import quantize
+from .rope import interleave_rope
 
 TILE = 128
 _PACKED_BYTES = [LATENT, 2 * ROPE, 4 * LATENT // TILE]  # int8 codes, 16-bit rope, a float32 scale for each tile

@@ -27,7 +27,14 @@ AlsoWritten = Annotated[Tensor, "Tensor(b!)"]
 KERNELS: dict[str, Callable[..., Any]] = {}
 
 _P, _R = ParamSpec("_P"), TypeVar("_R")
-_SCALAR_TYPES = {1: torch.int8, 3: torch.int32, 5: torch.float16, 6: torch.float32, 15: torch.bfloat16}
+_SCALAR_TYPES = {
+    1: torch.int8,
+    3: torch.int32,
+    5: torch.float16,
+    6: torch.float32,
+    15: torch.bfloat16,
+    16: torch.quint4x2,
+}
 
 
 class LimitError(RuntimeError):

@@ -31,7 +31,8 @@ def npu_lightning_indexer(
     batch = Batch(*lengths, block_table, layout_query, layout_key, sparse_mode, pre_tokens, next_tokens)
     expect("query", query, FLOATS, (None, _HEAD_COUNTS, _WIDTH))
     expect("key", key, query.dtype, (None, PAGE_SIZES, 1, _WIDTH))
-    expect("weights", weights, (query.dtype, torch.float32), query.shape[:2])
+    # The page wants the weights contiguous; vllm-ascend passes columns of a wider projection (attention/indexer.py).
+    expect("weights", weights, (query.dtype, torch.float32), query.shape[:2], strided=True)
     require(
         1 <= sparse_count <= 2048 or sparse_count in range(3072, 8193, 1024),
         "sparse_count must be 1 to 2048, or a multiple of 1024 up to 8192",

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .contract import FLOATS, as_dtype, expect, forbidden, mode, op, poison, require, unemulated
+from .contract import BFLOAT16, FLOATS, as_dtype, expect, forbidden, mode, op, poison, require, unemulated
 
 _AXIS = range(1, 65536)
 _EXACT_DEPTH = 1024  # float32 holds a sum of this many int8 products exactly
@@ -36,7 +36,7 @@ def groups(group_list: Tensor, cumulative: bool, rows: int) -> Iterator[tuple[in
         start = end
 
 
-def single(name: str, tensors: Sequence[Tensor] | None) -> Tensor | None:
+def _single(name: str, tensors: Sequence[Tensor] | None) -> Tensor | None:
     if tensors and len(tensors) > 1:
         raise NotImplementedError(f"more than one tensor in {name} is not emulated")
     return tensors[0] if tensors else None
@@ -67,6 +67,42 @@ def npu_transpose_batchmatmul(
     require((batch * depth if order[0] else batch) in _AXIS, "the batch (times K, if transposed) must be below 65536")
     out = poison(input, (rows, batch, weight.shape[2]))
     return out if input.is_meta else out.copy_(product(input.permute(order), weight).transpose(0, 1))
+
+
+@op("torch_npu-npu_quant_matmul.md")
+def npu_quant_matmul(
+    x1: Tensor,
+    x2: Tensor,
+    scale: Tensor,
+    *,
+    offset: Tensor | None = None,
+    pertoken_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    output_dtype: int | None = None,
+    x1_dtype: int | None = None,
+    x2_dtype: int | None = None,
+    pertoken_scale_dtype: int | None = None,
+    scale_dtype: int | None = None,
+    group_sizes: Sequence[int] | None = None,
+    y_scale: Tensor | None = None,
+) -> Tensor:
+    """An int32 output needs a scale but does not apply it: vllm-ascend applies it afterwards (shared_experts.py)."""
+    dtype = as_dtype(output_dtype, torch.int8)
+    mode("output_dtype", dtype, (*FLOATS, torch.int32), (torch.int8,))
+    forbidden(offset=offset)
+    unemulated(bias=bias, x1_dtype=x1_dtype, x2_dtype=x2_dtype, group_sizes=group_sizes, y_scale=y_scale)
+    unemulated(pertoken_scale_dtype=pertoken_scale_dtype, scale_dtype=scale_dtype)
+    unemulated(a_batch_axis=max(x1.dim(), x2.dim()) > 2 or None)
+    rows, depth = expect("x1", x1, torch.int8, (range(1, 2**31), _AXIS), strided=True).shape
+    width = expect("x2", x2, torch.int8, (depth, _AXIS), strided=True, layout=None).shape[1]
+    expect("scale", scale, torch.float32 if dtype == torch.float16 else BFLOAT16, ((1, width),), strided=True)
+    if dtype == torch.int32:
+        forbidden(pertoken_scale=pertoken_scale)
+    elif pertoken_scale is not None:
+        expect("pertoken_scale", pertoken_scale, torch.float32, (rows,), strided=True)
+    if x1.is_meta:
+        return poison(x1, (rows, width), dtype)
+    return product(x1, x2, pertoken_scale, None if dtype == torch.int32 else scale).to(dtype)
 
 
 @op("torch_npu-npu_grouped_matmul.md")
@@ -104,15 +140,15 @@ def npu_grouped_matmul(
     unemulated(scale_dtype=scale_dtype, per_token_scale_dtype=per_token_scale_dtype)
     forbidden(offset=offset, activation_input=activation_input)
     forbidden(activation_quant_scale=activation_quant_scale, activation_quant_offset=activation_quant_offset)
-    rows = expect("x", single("x", x), (*FLOATS, torch.int8), (None, _AXIS), strided=True)
+    rows = expect("x", _single("x", x), (*FLOATS, torch.int8), (None, _AXIS), strided=True)
     require(rows.stride(1) == 1, "x must not be transposed")
     shape = (range(1, 1025), rows.shape[1], _AXIS)
-    experts = expect("weight", single("weight", weight), rows.dtype, shape, strided=True, layout=None)
+    experts = expect("weight", _single("weight", weight), rows.dtype, shape, strided=True, layout=None)
     group_list = expect("group_list", group_list, torch.int64, (len(experts),), strided=True)
     require(group_list_type == 0 or len(group_list) > 1, "a list of counts must be longer than 1")
 
     dtype = as_dtype(output_dtype, rows.dtype)
-    column_scale, row_scale = single("scale", scale), single("per_token_scale", per_token_scale)
+    column_scale, row_scale = _single("scale", scale), _single("per_token_scale", per_token_scale)
     if rows.dtype == torch.int8:
         mode("output_dtype", dtype, (*FLOATS, torch.int32), (torch.int8,))
     else:

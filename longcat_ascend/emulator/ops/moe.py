@@ -129,7 +129,10 @@ def npu_moe_token_unpermute(
     padded_mode: bool = False,
     restore_shape: Sequence[int] | None = None,
 ) -> Tensor:
-    """A weight of 0 does not hide an undefined row. vllm-ascend repeats indices, which the docstring forbids."""
+    """The docstring forbids repeated indices. vllm-ascend repeats one, with weight 0, for every inactive choice.
+
+    That is safe even if the row is undefined: CANN's kernel (moe_token_unpermute.h) skips a row whose weight is 0.
+    """
     mode("padded_mode", padded_mode, (False,))
     choices, width = expect("permuted_tokens", permuted_tokens, FLOATS, (None, None), strided=True).shape
     expect("sorted_indices", sorted_indices, torch.int32, (choices,), strided=True)
@@ -142,5 +145,6 @@ def npu_moe_token_unpermute(
     within("sorted_indices", sorted_indices, 0, choices - 1)
     total = torch.zeros(tokens, width, dtype=torch.float32)
     for rows, weights in zip(sorted_indices.reshape(tokens, top_k).T, probs.float().T, strict=True):
-        total.addcmul_(permuted_tokens.index_select(0, rows), weights[:, None])
+        picked = permuted_tokens.index_select(0, rows).index_fill_(0, (weights == 0).nonzero()[:, 0], 0)
+        total.addcmul_(picked, weights[:, None])
     return total.to(permuted_tokens.dtype)

@@ -22,9 +22,10 @@ from .contract import (
     require,
     unemulated,
 )
-from .elementwise import interleave_rope, rms_norm
 from .matmul import product
+from .norm import rms_norm
 from .quantization import quantize
+from .rope import interleave_rope
 
 _HIDDEN_SIZES = (1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192)
 

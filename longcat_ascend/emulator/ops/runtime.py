@@ -5,7 +5,7 @@ from torch import Tensor
 
 from longcat_ascend.emulator.formats import FRACTAL_NZ, ND, get_format, set_format
 
-from .contract import expect, mode, op, require, unemulated
+from .contract import Written, expect, mode, op, require, unemulated
 
 _OTHER_FORMATS = (-1, 0, 1, 3, 4, 16, 27, 30, 32, 33, 35, 47)
 
@@ -28,8 +28,8 @@ def get_npu_format(input: Tensor) -> int:
 
 
 @op("vllm-ascend's worker/worker.py")
-def _npu_matmul_add_fp32(x: Tensor, weight: Tensor, C: Tensor) -> None:
-    """C += x.T @ weight. The worker calls it once, to load the ATB library."""
+def _npu_matmul_add_fp32(x: Tensor, weight: Tensor, C: Written) -> None:
+    """C += x.T @ weight. The worker calls it once, to load the ATB library; torch_npu keeps it in torch.ops.atb."""
     expect("C", C, torch.float32, (x.shape[1], weight.shape[1]))
     C.addmm_(x.T.float(), weight.float())
 
