@@ -1,0 +1,135 @@
+{{/* The labels of one part. Takes (list $ PART). */}}
+{{- define "longcat.labels" -}}
+app.kubernetes.io/name: longcat-ascend
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{/* Seconds that a stopping pod keeps serving, until no balancer or Service lists it any more. */}}
+{{- define "longcat.linger" }}10{{ end }}
+
+{{- define "longcat.preStop" -}}
+lifecycle:
+  preStop:
+    exec:
+      command: [sleep, {{ include "longcat.linger" . | quote }}]
+{{- end }}
+
+{{- define "longcat.gracePeriod" -}}
+terminationGracePeriodSeconds: {{ add (include "longcat.linger" .) .Values.drainSeconds 30 }}
+{{- end }}
+
+{{- define "longcat.podBasics" -}}
+automountServiceAccountToken: false
+enableServiceLinks: false {{- /* a Service named longcat would set LONGCAT_PORT */}}
+imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+{{- end }}
+
+{{/* Where a pod of our image runs, and its first volume. More volumes may follow. */}}
+{{- define "longcat.placement" -}}
+{{ include "longcat.podBasics" . }}
+nodeSelector: {{ toJson .Values.nodeSelector }}
+tolerations: {{ toJson .Values.tolerations }}
+volumes:
+  - name: weights
+    {{- if not .Values.weights.volume }}{{ fail "set weights.volume to the volume that holds, or will hold, the checkpoint" }}{{ end }}
+    {{- toYaml .Values.weights.volume | nindent 4 }}
+{{- end }}
+
+{{- define "longcat.weightsMount" -}}
+{name: weights, mountPath: /weights, readOnly: {{ eq .Values.weights.source "local" }}}
+{{- end }}
+
+{{/* Our image with its key and its weights. More variables may follow. */}}
+{{- define "longcat.container" -}}
+image: {{ required "set image to the one that you built from deploy/Dockerfile" .Values.image | quote }}
+securityContext: {allowPrivilegeEscalation: false}
+envFrom:
+  - secretRef:
+      name: {{ required "set secretName to a Secret that holds VLLM_API_KEY" .Values.secretName | quote }}
+env:
+  - {name: LONGCAT_SOURCE, value: {{ .Values.weights.source }}}
+  - {name: LONGCAT_MODEL, value: {{ quote .Values.weights.model }}}
+  - {name: HF_HUB_CACHE, value: /weights}
+  - {name: MODELSCOPE_CACHE, value: /weights}
+  {{- range $name, $value := .Values.env }}
+  - {name: {{ quote $name }}, value: {{ include "longcat.word" $value }}}
+  {{- end }}
+{{- end }}
+
+{{/* A value as a string. `quote` would write a large number as 1e+06. */}}
+{{- define "longcat.word" }}{{ kindIs "string" . | ternary . (toJson .) | quote }}{{ end }}
+
+{{/* An engine's pod. Takes (list $ PART): an engine serves HTTP, and a follower only lends it its devices. */}}
+{{- define "longcat.enginePod" -}}
+{{- $serves := eq (last .) "engine" -}}
+{{- $labels := include "longcat.labels" . -}}
+{{- with first . -}}
+{{- $group := gt (int .Values.nodesPerReplica) 1 -}}
+{{- $paths := concat .Values.driverPaths (ternary (list "/etc/hccn.conf") (list) $group) -}}
+metadata:
+  labels: {{- $labels | nindent 4 }}
+  {{- if $serves }}
+  annotations:
+    prometheus.io/scrape: "true"
+    prometheus.io/port: {{ quote .Values.port }}
+  {{- end }}
+spec:
+  {{- if $group }}
+  hostNetwork: true {{- /* HCCL needs it */}}
+  dnsPolicy: ClusterFirstWithHostNet
+  {{- end }}
+  {{- include "longcat.gracePeriod" . | nindent 2 }}
+  {{- include "longcat.placement" . | nindent 2 }}
+    - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote .Values.sharedMemory }}}}
+    - {name: device-logs, emptyDir: {}}
+    {{- range $index, $path := $paths }}
+    - {name: driver-{{ $index }}, hostPath: {path: {{ quote $path }}}}
+    {{- end }}
+  containers:
+    - name: engine
+      args:
+        - serve
+        {{- range .Values.flags }}
+        - {{ include "longcat.word" . }}
+        {{- end }}
+      {{- include "longcat.container" . | nindent 6 }}
+        - {name: LONGCAT_MODEL_NAME, value: {{ quote .Values.modelName }}}
+        - {name: LONGCAT_PORT, value: {{ quote .Values.port }}}
+        - {name: LONGCAT_DEVICES, value: {{ quote .Values.devicesPerNode }}}
+        - {name: LONGCAT_START_SECONDS, value: {{ quote .Values.startSeconds }}}
+        - {name: LONGCAT_DRAIN_SECONDS, value: {{ quote .Values.drainSeconds }}}
+        {{- if $group }}
+        - {name: LONGCAT_NODES, value: {{ quote .Values.nodesPerReplica }}}
+        - name: LONGCAT_NODE_RANK
+          valueFrom: {fieldRef: {fieldPath: "metadata.labels['leaderworkerset.sigs.k8s.io/worker-index']"}}
+        - {name: LONGCAT_NODE_ADDRESS, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+        - {name: LONGCAT_LEADER, value: $(LWS_LEADER_ADDRESS)}
+        {{- end }}
+      resources: {{ merge (dict "limits" (dict .Values.npuResource .Values.devicesPerNode)) .Values.resources | toJson }}
+      volumeMounts:
+        - {{ include "longcat.weightsMount" . }}
+        - {name: shm, mountPath: /dev/shm}
+        - {name: device-logs, mountPath: /root/ascend/log}
+        {{- range $index, $path := $paths }}
+        - {name: driver-{{ $index }}, mountPath: {{ quote $path }}, readOnly: true}
+        {{- end }}
+      {{- include "longcat.preStop" . | nindent 6 }}
+      {{- if $serves }}
+      ports:
+        - {name: http, containerPort: {{ .Values.port }}}
+      startupProbe:
+        httpGet: {path: /health, port: http}
+        periodSeconds: 10
+        timeoutSeconds: 10
+        failureThreshold: {{ add1 (div .Values.startSeconds 10) }}
+      readinessProbe:
+        httpGet: {path: /health, port: http}
+        timeoutSeconds: 10
+      livenessProbe:
+        httpGet: {path: /health, port: http}
+        timeoutSeconds: 10
+        failureThreshold: 6
+      {{- end }}
+{{- end }}
+{{- end }}

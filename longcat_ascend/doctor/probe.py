@@ -1,0 +1,33 @@
+"""Run as a child process, since a broken driver can hang or crash whoever loads it. Its last line is JSON."""
+
+import json
+import sys
+from typing import Any
+
+
+def probe(wanted_devices: int | None) -> dict[str, Any]:
+    import torch
+    import torch_npu
+    from vllm_ascend.device.device_config import check_ascend_device_type
+
+    from longcat_ascend.model import REQUIRED_OPS
+
+    devices = []
+    for index in range(torch_npu.npu.device_count())[:wanted_devices]:
+        torch_npu.npu.set_device(index)
+        free, total = torch_npu.npu.mem_get_info()
+        if torch.ones(4, device=f"npu:{index}").sum().item() != 4:
+            raise RuntimeError(f"device {index} gave a wrong sum")
+        devices.append({"name": torch_npu.npu.get_device_name(index), "free": free, "total": total})
+    wrong_build = ""
+    try:
+        if devices:
+            check_ascend_device_type()
+    except RuntimeError as error:
+        wrong_build = str(error)
+    ops = {name: hasattr(torch_npu, name) for name in REQUIRED_OPS}
+    return {"devices": devices, "ops": ops, "wrong_build": wrong_build}
+
+
+if __name__ == "__main__":
+    print(f"\n{json.dumps(probe(json.loads(sys.argv[1])))}")
