@@ -1,5 +1,7 @@
 """Which row of each n-gram table a token reads."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import nn
 
@@ -19,8 +21,10 @@ class NgramHash(nn.Module):
     powers: torch.Tensor
     rows: torch.Tensor
 
-    def __init__(self, config: LongcatConfig) -> None:
+    def __init__(self, config: LongcatConfig, tables: Sequence[int] | None = None) -> None:
         super().__init__()
+        tables = range(config.ngram_tables) if tables is None else tables
+        sizes = [config.ngram_rows[table] for table in tables]
         distances = range(config.oe_neighbor_num)
         constants = {
             # stops[d][e]: the token that, at distance e, hides the token at distance d
@@ -28,15 +32,15 @@ class NgramHash(nn.Module):
             "zero": [0],
             "powers": [
                 [pow(config.vocab_size, d, rows) if d < 2 + table // config.oe_split_num else 0 for d in distances]
-                for table, rows in enumerate(config.ngram_rows)
+                for table, rows in zip(tables, sizes, strict=True)
             ],
-            "rows": config.ngram_rows,
+            "rows": sizes,
         }
         for name, values in constants.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.int64), persistent=False)
 
     def forward(self, windows: torch.Tensor) -> torch.Tensor:
-        """int64 [T, oe_neighbor_num], newest token first and 0 before the start -> int64 rows [T, tables]."""
+        """Integers [T, oe_neighbor_num], newest token first and 0 before the start -> int64 rows [T, tables]."""
         hidden = (windows[:, None, :] == self.stops).any(dim=-1)
         tokens = torch.where(hidden, self.zero, windows)
         return (tokens[:, None, :] * self.powers).sum(dim=-1) % self.rows  # NPUs have no int64 matmul

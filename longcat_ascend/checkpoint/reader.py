@@ -29,9 +29,9 @@ class Checkpoint:
         self._maps: weakref.WeakValueDictionary[Path, mmap.mmap] = weakref.WeakValueDictionary()
 
     @classmethod
-    def open(cls, source: str | Path, revision: str | None = None) -> "Checkpoint":
-        """From a folder or a hub name."""
-        config = LongcatConfig.read(source, revision)  # first, so that a wrong model is refused before its download
+    def open(cls, source: str | Path, revision: str | None = None, config: LongcatConfig | None = None) -> "Checkpoint":
+        """From a folder or a hub name. A given `config` stands in for the stored one."""
+        config = config or LongcatConfig.read(source, revision)  # first: a wrong model is refused before its download
         folder = locate(source, revision)
         if not folder.is_dir():
             raise UserError(f"{folder} is a file. Give the checkpoint's folder.")

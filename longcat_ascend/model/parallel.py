@@ -1,0 +1,57 @@
+"""How work is split over cards.
+
+Attention and the dense MLPs are split over a replica's cards (tensor parallel). The experts and the n-gram tables are
+too large to repeat, so they are split over every card of every data-parallel replica, and see all replicas' tokens.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from vllm.distributed import get_dp_group, get_tp_group
+from vllm.forward_context import get_forward_context
+
+
+@dataclass(frozen=True)
+class Share:
+    """This card's part of something split `count` ways."""
+
+    rank: int = 0
+    count: int = 1
+
+    @classmethod
+    def in_replica(cls) -> "Share":
+        return cls(get_tp_group().rank_in_group, get_tp_group().world_size)
+
+    @classmethod
+    def in_engine(cls) -> "Share":
+        card, replicas = cls.in_replica(), get_dp_group()
+        return cls(replicas.rank_in_group * card.count + card.rank, replicas.world_size * card.count)
+
+    @property
+    def is_first(self) -> bool:
+        """Terms that every card could compute are added by this one alone."""
+        return self.rank == 0
+
+    def of(self, size: int) -> slice:
+        part = size // self.count
+        return slice(self.rank * part, (self.rank + 1) * part)
+
+
+def sum_over_cards(partial: torch.Tensor) -> torch.Tensor:
+    return get_tp_group().all_reduce(partial)
+
+
+def gather_tokens(rows: torch.Tensor) -> torch.Tensor:
+    """Every replica's rows, each padded with zeros to the longest."""
+    if get_dp_group().world_size == 1:
+        return rows
+    missing = int(get_forward_context().dp_metadata.num_tokens_across_dp_cpu.max()) - len(rows)
+    return get_dp_group().all_gather(F.pad(rows, (0, 0, 0, missing)) if missing else rows, dim=0)
+
+
+def own_tokens(partial: torch.Tensor, count: int) -> torch.Tensor:
+    """The way back from `gather_tokens`: this replica's rows, summed over the replicas."""
+    if get_dp_group().world_size == 1:
+        return partial
+    return get_dp_group().reduce_scatter(partial, dim=0)[:count]

@@ -1,0 +1,54 @@
+"""Work that is done once in a step, for all layers."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from longcat_ascend.model.cache import Batch
+from longcat_ascend.model.selection import SelectionPlan, SelectionPlanner
+from longcat_ascend.model.source import Source
+from longcat_ascend.rope import angles
+
+
+class Rotation(NamedTuple):
+    cos: torch.Tensor
+    sin: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Step:
+    batch: Batch
+    slots: torch.Tensor  # int64 [T]
+    rope: Rotation  # [T, 64], for the attention
+    index_rope: Rotation  # [T, 1, 128], for the indexer
+    selection: SelectionPlan
+
+
+class StepPlanner(nn.Module):
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        config = source.config
+        self.dtype = source.dtype
+        # Angles are formed in each step: a table for 983,040 positions would take 0.7 GiB.
+        per_position = angles(config, torch.ones(1, device="cpu"))[0]
+        self.frequencies = per_position.repeat(2).to(source.device)
+        # A frequency of zero leaves a lane as it is, so one op turns a whole index head.
+        still_lanes = config.index_head_dim - config.qk_rope_head_dim
+        self.index_frequencies = F.pad(per_position.repeat_interleave(2), (0, still_lanes)).to(source.device)
+        self.selection = SelectionPlanner(config, source.paths.page_shift, source.device)
+
+    def forward(self, batch: Batch, positions: torch.Tensor) -> Step:
+        t = positions.float()[:, None]
+        return Step(
+            batch,
+            slots=batch.slots[: len(positions)].long(),
+            rope=self._rotation(t * self.frequencies),
+            index_rope=self._rotation(t[:, None] * self.index_frequencies),
+            selection=self.selection(batch, positions),
+        )
+
+    def _rotation(self, turns: torch.Tensor) -> Rotation:
+        return Rotation(turns.cos().to(self.dtype), turns.sin().to(self.dtype))

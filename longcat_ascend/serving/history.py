@@ -1,0 +1,68 @@
+"""The tokens before each position, for the n-gram hash.
+
+They are read from the runner's own token table, so prefix hits, preemption and rejected drafts need no care here.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from vllm.config import VllmConfig
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm_ascend.worker.v2.model_states.default import AscendModelState
+
+from longcat_ascend.patches import prefill_lookahead
+
+
+class TokenHistory(nn.Module):
+    """Called inside the graph, on buffers that keep their addresses."""
+
+    def __init__(self, request_state: Any, length: int, has_drafts: bool) -> None:
+        super().__init__()
+        most_tokens, device = request_state.max_num_batched_tokens, request_state.device
+        self.table = request_state.all_token_ids.gpu
+        self.computed = request_state.num_computed_tokens.gpu
+        self.has_drafts = has_drafts
+        self.requests = torch.zeros(most_tokens, 1, dtype=torch.int64, device=device)  # each token's row of the table
+        self.distances = torch.arange(length, device=device)
+        self.earlier_rows = (torch.arange(most_tokens, device=device)[:, None] - self.distances).clamp(min=0)
+
+    def follow(self, batch: Any) -> None:
+        """Our one launch outside the graph. Padding keeps an old row, which is harmless to read."""
+        requests = np.repeat(batch.idx_mapping_np, batch.num_scheduled_tokens).astype(np.int64, copy=False)
+        async_tensor_h2d(requests[:, None], out=self.requests[: len(requests)])
+
+    def forward(self, token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """[T, length]: newest token first, 0 before the start."""
+        requests = self.requests[: len(positions)]
+        earlier = positions[:, None] - self.distances
+        windows = self.table[requests, earlier]
+        if self.has_drafts:  # a draft enters the table only once it is accepted
+            in_this_step = earlier >= self.computed[requests]
+            windows = torch.where(in_this_step, token_ids[self.earlier_rows[: len(positions)]], windows)
+        return windows.masked_fill_(earlier < 0, 0)
+
+
+class LongcatModelState(AscendModelState):
+    supports_prompt_embeds = False
+
+    def __init__(self, vllm_config: VllmConfig, *arguments: Any) -> None:
+        super().__init__(vllm_config, *arguments)
+        self.history: TokenHistory | None = None
+
+    def can_skip_spec_cpu_length_sync(self) -> bool:
+        """Our ops read lengths on the device; the host needs only an upper bound."""
+        return True
+
+    def prepare_inputs(self, input_batch: Any, req_states: Any) -> dict[str, Any]:
+        if self.history is None:  # vLLM's memory measurement, the first call that shows us the request state
+            config = self.vllm_config
+            prefill_lookahead.apply(req_states, config.num_prefill_lookahead_tokens)
+            length = config.model_config.hf_config.oe_neighbor_num
+            self.history = TokenHistory(req_states, length, has_drafts=config.speculative_config is not None)
+        self.history.follow(input_batch)
+        return {"history": self.history}
+
+    def prepare_dummy_inputs(self, num_reqs: int, num_tokens: int) -> dict[str, Any]:
+        return {"history": self.history}

@@ -1,0 +1,122 @@
+"""vLLM features that we do not serve. Each is refused by name, never run wrong or ignored."""
+
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+
+from longcat_ascend.errors import UserError
+
+# vllm-ascend options that act on its own attention, MoE or linear layers, none of which this model uses.
+_ASCEND_OPTIONS = (
+    "enable_dsa_cp",
+    "enable_flashcomm1",
+    "enable_force_eplb",
+    "enable_fused_mc2",
+    "enable_kv_nz",
+    "enable_kvpp",
+    "enable_prefill_mc2",
+    "enable_shared_expert_dp",
+    "enable_sparse_li_c4",
+    "enable_sparse_sfa_turboquant",
+    "eplb_config",
+    "expert_offload_config",
+    "finegrained_tp_config",
+    "mix_placement",
+    "quantized_all_reduce_config",
+    "rl_config",
+    "sparse_kv_offload_config",
+    "xlite_graph_config",
+)
+
+
+def refuse_unserved(config: VllmConfig) -> None:
+    found = [f"{feature}: {cure}" for feature, (is_on, cure) in _features(config).items() if is_on]
+    if found:
+        raise UserError("longcat-ascend does not serve " + "; nor ".join(found) + ".")
+
+
+def _features(config: VllmConfig) -> dict[str, tuple[Any, str]]:
+    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    attention, compilation, offload = config.attention_config, config.compilation_config, config.offload_config
+    graph_modes = (None, CUDAGraphMode.NONE, CUDAGraphMode.FULL_DECODE_ONLY)
+    float_caches = ("auto", str(model.dtype).removeprefix("torch."))
+    features = {
+        "float16, in which this model overflows": (model.dtype == torch.float16, "use --dtype bfloat16"),
+        "prompt embeddings, which have no tokens to hash": (model.enable_prompt_embeds, "drop --enable-prompt-embeds"),
+        "LoRA": (config.lora_config, "drop --enable-lora, and merge the adapter into the checkpoint"),
+        "pooling": (model.runner_type != "generate", "drop --runner and --convert"),
+        f"--model-impl {model.model_impl}": (model.model_impl not in ("auto", "vllm"), "drop it"),
+        "pipeline parallel": (parallel.pipeline_parallel_size > 1, "use --tensor-parallel-size"),
+        "prefill context parallel": (parallel.prefill_context_parallel_size > 1, "use --tensor-parallel-size"),
+        "decode context parallel": (parallel.decode_context_parallel_size > 1, "drop --decode-context-parallel-size"),
+        "expert load balancing": (parallel.enable_eplb, "drop --enable-eplb"),
+        "elastic expert parallel": (parallel.enable_elastic_ep, "drop --enable-elastic-ep"),
+        "round-robin experts": (parallel.expert_placement_strategy != "linear", "drop --expert-placement-strategy"),
+        "micro-batching": (parallel.use_ubatching, "drop --enable-dbo and --ubatch-size"),
+        "fault tolerance": (parallel.enable_fault_tolerance, "drop --enable-fault-tolerance"),
+        "KV transfer": (config.kv_transfer_config, "drop --kv-transfer-config"),
+        "KV offloading": (cache.kv_offloading_size, "drop --kv-offloading-size"),
+        "HiSparse": (attention.hisparse_config, "drop hisparse_config"),
+        "another attention backend": (attention.backend, "drop --attention-backend"),
+        f"a latent cache in {cache.cache_dtype}": (
+            cache.cache_dtype not in (*float_caches, "int8"),
+            "use --kv-cache-dtype int8 or auto, since A2 and A3 have no fp8",
+        ),
+        f"an index cache in {attention.indexer_kv_dtype}": (
+            attention.indexer_kv_dtype not in ("auto", "bf16", "int8"),
+            "use indexer_kv_dtype int8 or auto, since A2 and A3 have no fp8",
+        ),
+        "a cache dtype for each layer": (cache.kv_cache_dtype_skip_layers, "drop --kv-cache-dtype-skip-layers"),
+        f"--block-size {cache.block_size}": (cache.user_specified_block_size and cache.block_size != 128, "use 128"),
+        f"--quantization {model.quantization}": (
+            model.quantization not in (None, "ascend"),
+            "make a W8A8 checkpoint with `longcat-ascend quantize`",
+        ),
+        f"--load-format {config.load_config.load_format}": (
+            config.load_config.load_format not in ("auto", "hf", "safetensors"),
+            "drop it, since each card reads its own slices",
+        ),
+        "weight offloading": (
+            offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+            "use LONGCAT_ASCEND_NGRAM_TABLES=host or a W8A8 checkpoint",
+        ),
+        "sleep mode": (model.enable_sleep_mode, "drop --enable-sleep-mode"),
+        "weight transfer": (config.weight_transfer_config, "drop --weight-transfer-config"),
+        "returning routed experts": (
+            config.aux_output_config.enable_return_routed_experts,
+            "drop --enable-return-routed-experts",
+        ),
+        "batch-invariant mode": (envs.VLLM_BATCH_INVARIANT, "unset VLLM_BATCH_INVARIANT"),
+        "torch.compile": (compilation.mode not in (None, CompilationMode.NONE), "drop the compilation mode"),
+        f"cudagraph_mode {compilation.cudagraph_mode}": (
+            compilation.cudagraph_mode not in graph_modes,
+            "use FULL_DECODE_ONLY or NONE",
+        ),
+    }
+    additional: Any = config.additional_config or {}
+    features |= {key: (additional.get(key), "drop it from --additional-config") for key in _ASCEND_OPTIONS}
+    return features | (_speculative_features(config) if config.speculative_config else {})
+
+
+def _speculative_features(config: VllmConfig) -> dict[str, tuple[Any, str]]:
+    spec, drop = config.speculative_config, "drop it from --speculative-config"
+    if (method := spec.custom_method or spec.method) != "mtp":
+        return {f"speculative method {method}": (True, 'use "method": "mtp"')}
+    options = (
+        "draft_lm_head_quantization",
+        "draft_load_config",
+        "enable_adaptive_verification",
+        "index_share_for_mtp_iteration",
+        "kv_cache_dtype",
+        "num_speculative_tokens_per_batch_size",
+        "parallel_drafting",
+        "prefill_context_kv_only",
+        "use_local_argmax_reduction",
+    )
+    cards = config.parallel_config.tensor_parallel_size
+    return {option: (getattr(spec, option), drop) for option in options} | {
+        "a separate draft model": (spec.draft_model_config.model != config.model_config.model, drop),
+        "draft_tensor_parallel_size": (spec.draft_tensor_parallel_size != cards, drop),
+    }

@@ -1,0 +1,80 @@
+"""Checks and defaults that apply while vLLM builds its config, before any worker starts."""
+
+from typing import Any
+
+from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
+from vllm.logger import init_logger
+from vllm.model_executor.models.config import VerifyAndUpdateConfig
+from vllm.transformers_utils.model_arch_config_convertor import LongCatFlashModelArchConfigConvertor
+
+from longcat_ascend import versions
+from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.checkpoint.reader import Checkpoint
+from longcat_ascend.model.limits import check_sizes
+from longcat_ascend.model.paths import Paths
+from longcat_ascend.serving.refusals import refuse_unserved
+
+LOAD_FORMAT = "longcat_slices"
+_LONGEST_THAT_FITS = -1
+# Each graph costs start-up time and device streams, and a padded row costs little beside reading the weights.
+_GRAPH_BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+
+logger = init_logger("vllm.longcat_ascend")
+
+
+class Sizes(LongCatFlashModelArchConfigConvertor):
+    def is_deepseek_mla(self) -> bool:
+        return True
+
+
+class StartupHook(VerifyAndUpdateConfig):
+    @staticmethod
+    def verify_and_update_model_config(model_config: ModelConfig) -> None:
+        for release in versions.untested():
+            logger.warning("longcat-ascend has not been tested with %s.", release)
+        if model_config.original_max_model_len is None:
+            model_config.original_max_model_len = _LONGEST_THAT_FITS  # vLLM logs the length that it settles on
+
+    @staticmethod
+    def verify_and_update_config(vllm_config: VllmConfig) -> None:
+        config, parallel = _config(vllm_config.model_config), vllm_config.parallel_config
+        refuse_unserved(vllm_config)
+        Paths.fastest(config)
+        check_sizes(config, parallel.tensor_parallel_size, parallel.data_parallel_size, parallel.enable_expert_parallel)
+        open_checkpoint(vllm_config.model_config)
+        vllm_config.load_config.load_format = LOAD_FORMAT
+        _default_to_decode_graphs(vllm_config)
+
+
+def open_checkpoint(model_config: ModelConfig) -> Checkpoint:
+    return Checkpoint.open(model_config.model, model_config.revision, _config(model_config))
+
+
+def int8_caches(vllm_config: VllmConfig) -> tuple[bool, bool]:
+    """For the latents and for the index keys, under vllm-ascend's present and earlier option names."""
+    additional: Any = vllm_config.additional_config or {}
+    return (
+        vllm_config.cache_config.cache_dtype == "int8" or bool(additional.get("enable_sparse_sfa_c8")),
+        vllm_config.attention_config.indexer_kv_dtype == "int8" or bool(additional.get("enable_sparse_li_c8")),
+    )
+
+
+def _config(model_config: ModelConfig) -> LongcatConfig:
+    """From vLLM's copy, so that --hf-overrides counts."""
+    return LongcatConfig.from_dict(model_config.hf_config.to_dict())
+
+
+def _default_to_decode_graphs(vllm_config: VllmConfig) -> None:
+    compilation = vllm_config.compilation_config
+    compilation.mode = CompilationMode.NONE
+    if compilation.cudagraph_mode is None:
+        compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+    user_sizes = (
+        compilation.cudagraph_capture_sizes,
+        compilation.max_cudagraph_capture_size,
+        compilation.decode_cudagraph_capture_request_sizes,
+        compilation.max_decode_cudagraph_capture_requests,
+    )
+    if all(size is None for size in user_sizes):
+        most = min(vllm_config.scheduler_config.max_num_seqs, _GRAPH_BATCH_SIZES[-1])
+        compilation.decode_cudagraph_capture_request_sizes = [*(n for n in _GRAPH_BATCH_SIZES if n < most), most]

@@ -1,0 +1,71 @@
+"""Runs inside vLLM's workers, to show tests what happens there."""
+
+import torch
+
+from longcat_ascend.serving.models import LongcatMtp
+
+_draft_logits = {}
+_compute_logits = LongcatMtp.compute_logits
+
+
+def _compute_and_keep_logits(model, hidden_states, spec_step_idx=0):
+    """The copy goes to a fixed buffer, so that graphs replay it."""
+    logits = _compute_logits(model, hidden_states, spec_step_idx)
+    if spec_step_idx not in _draft_logits:
+        _draft_logits[spec_step_idx] = logits.new_zeros(512, logits.shape[-1])
+    _draft_logits[spec_step_idx][: len(logits)] = logits
+    return logits
+
+
+LongcatMtp.compute_logits = _compute_and_keep_logits
+
+
+class WorkerProbe:
+    def record_drafts(self):
+        """From now on, keep (request, tokens known, drafts accepted, new drafts, their logits) for each proposal."""
+        speculator, self.drafts = self.model_runner.speculator, []
+        propose = type(speculator).propose
+
+        def recording(batch, *arguments, **named):
+            drafts = propose(speculator, batch, *arguments, **named)
+            sampled, rejected = (tensor.tolist() for tensor in arguments[4:6])
+            logits = torch.stack([_draft_logits[step] for step in range(drafts.shape[1])], dim=1).cpu()
+            for row, (request, length) in enumerate(zip(batch.req_ids, batch.seq_lens.tolist(), strict=False)):
+                if sampled[row]:
+                    known, accepted = length - rejected[row] + 1, sampled[row] - 1
+                    self.drafts.append((request, known, accepted, drafts[row].tolist(), logits[row].tolist()))
+            return drafts
+
+        speculator.propose = recording
+
+    def recorded_drafts(self):
+        return self.drafts
+
+    def dummy_run(self):
+        self.execute_dummy_batch()
+
+    def count_replays(self):
+        """From now on, count graph replays of the main model and of the drafter."""
+        self.replays = {}
+        for name, owner in (("main", self.model_runner), ("draft", self.model_runner.speculator)):
+            for attribute in ("cudagraph_manager", "prefill_cudagraph_manager"):
+                if manager := getattr(owner, attribute, None):
+                    manager.run_fullgraph = self._counted(name, type(manager).run_fullgraph.__get__(manager))
+
+    def _counted(self, name, function):
+        def counting(*arguments):
+            self.replays[name] = self.replays.get(name, 0) + 1
+            return function(*arguments)
+
+        return counting
+
+    def counted_replays(self):
+        return self.replays
+
+    def freeze_history(self, frozen):
+        """A planted fault: the graph's one input of ours is no longer refreshed."""
+        history = self.model_runner.model_state.history
+        history.follow = (lambda batch: None) if frozen else type(history).follow.__get__(history)
+
+    def table_elements(self):
+        return self.model_runner.model.model.embedding.tables.rows.numel()
