@@ -7,6 +7,7 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm_ascend.utils import enable_custom_op
 
+from longcat_ascend.model import probes
 from longcat_ascend.model.parallel import Share
 from longcat_ascend.model.paths import Paths
 from longcat_ascend.model.source import Source
@@ -35,5 +36,6 @@ def source_for(vllm_config: VllmConfig) -> Source:
         int8_latent_cache=int8_latent_cache,
         int8_index_cache=int8_index_cache,
     )
+    source = probes.confirmed(source)
     logger.info_once("LongCat paths: %s", str(dataclasses.asdict(source.paths)))
     return source
