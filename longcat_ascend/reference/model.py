@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from longcat_ascend.ngram import NgramHash
 from longcat_ascend.reference.batch import Batch, Span
+from longcat_ascend.reference.matmul import linear
 from longcat_ascend.reference.weights import Weights
 from longcat_ascend.rope import angles
 
@@ -29,7 +30,7 @@ class Block(nn.Module):
         self.path = path
 
     def linear(self, name: str, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weights.get(f"{self.path}.{name}.weight", x.dtype))
+        return linear(x, self.weights.get(f"{self.path}.{name}.weight", x.dtype))
 
     def rms_norm(self, name: str, x: Tensor, eps: float | None = None) -> Tensor:
         unit = functional.rms_norm(x.float(), x.shape[-1:], eps=eps or self.config.rms_norm_eps)
@@ -154,7 +155,7 @@ class Attention(Block):
         """The definition: make each head's keys and values from the latents, and mask what is not selected."""
         config = self.config
         latents, rotary_keys = cache.split([config.kv_lora_rank, config.qk_rope_head_dim], dim=-1)
-        expanded = functional.linear(latents, up.flatten(0, 1)).view(len(cache), len(up), -1).transpose(0, 1)
+        expanded = linear(latents, up.flatten(0, 1)).view(len(cache), len(up), -1).transpose(0, 1)
         keys, values = expanded.split([config.qk_nope_head_dim, config.v_head_dim], dim=-1)
         keys = torch.cat([keys, rotary_keys.expand(len(up), -1, -1)], dim=-1)
         # torch's fused attention wants values as wide as keys.
@@ -313,4 +314,4 @@ class Model(Block):
         return self.rms_norm("norm", hidden)
 
     def lm_head(self, normed: Tensor) -> Tensor:
-        return functional.linear(normed, self.weights.get("lm_head.weight"))
+        return linear(normed, self.weights.get("lm_head.weight"))

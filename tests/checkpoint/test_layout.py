@@ -1,0 +1,21 @@
+import math
+
+from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.checkpoint.layout import is_int8_in_w8a8, tensor_shapes, tensor_specs
+from longcat_ascend.checkpoint.presets import PUBLISHED
+
+CONFIG = LongcatConfig.from_dict(PUBLISHED)
+
+
+def test_totals_equal_the_published_ones():
+    shapes = tensor_shapes(CONFIG)
+    assert len(shapes) == 11_220
+    assert sum(map(math.prod, shapes.values())) == 69_127_158_912
+    assert round(sum(spec.nbytes for spec in tensor_specs(CONFIG).values()) / 2**30, 1) == 128.8
+
+
+def test_what_w8a8_quantises():
+    int8 = [name for name in tensor_shapes(CONFIG) if is_int8_in_w8a8(name)]
+    modules = {"gate_proj", "up_proj", "down_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj", "wq_b"}
+    assert {name.split(".")[-2] for name in int8} == modules
+    assert len(int8) == 3 * (14 * 256 + 29) + 4 * 29 + 15  # experts and MLPs, attentions, indexers; MTP's included

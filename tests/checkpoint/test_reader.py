@@ -1,0 +1,178 @@
+import os
+import re
+
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.checkpoint.files import DESCRIPTION_FILE, INDEX_FILE
+from longcat_ascend.checkpoint.presets import PUBLISHED, preset_config
+from longcat_ascend.checkpoint.reader import Checkpoint
+from longcat_ascend.checkpoint.synthetic import write_random, write_sparse
+from longcat_ascend.errors import UserError
+from tests.checkpoint.edits import edit_json, put_tensor
+
+EXPERT = "model.layers.1.mlp.experts.7.up_proj.weight"
+SHARD = "model-00002-of-00003.safetensors"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_random(tmp_path / "float", "tiny")
+
+
+@pytest.fixture
+def quantized(tmp_path):
+    return write_sparse(tmp_path / "w8a8", preset_config("tiny"), quantized=True)
+
+
+def refused(folder, *words):
+    with pytest.raises(UserError) as caught:
+        Checkpoint.open(folder)
+    assert all(word in str(caught.value) for word in words), caught.value
+
+
+def all_tensors(folder):
+    return {name: tensor for shard in folder.glob("*.safetensors") for name, tensor in load_file(shard).items()}
+
+
+def test_tensors_equal_the_safetensors_librarys(folder):
+    checkpoint = Checkpoint.open(folder)
+    torch.testing.assert_close(
+        {n: checkpoint.tensor(n) for n in checkpoint.stored}, all_tensors(folder), rtol=0, atol=0
+    )
+    assert not checkpoint.quantized
+
+
+def test_a_write_to_a_view_does_not_reach_the_file(folder):
+    Checkpoint.open(folder).tensor(EXPERT).zero_()
+    assert all_tensors(folder)[EXPERT].any()
+
+
+def test_a_single_file_needs_no_index(folder, tmp_path):
+    save_file(all_tensors(folder), tmp_path / "model.safetensors")
+    (folder / "config.json").rename(tmp_path / "config.json")
+    assert torch.equal(Checkpoint.open(tmp_path).tensor(EXPERT), all_tensors(folder)[EXPERT])
+
+
+@pytest.mark.parametrize("ratio", [78, 7800], ids=["published", "tables of 500 GiB"])
+def test_checkpoints_larger_than_memory_map(tmp_path, ratio):
+    checkpoint = Checkpoint.open(write_sparse(tmp_path, PUBLISHED | {"oe_vocab_size_ratio": ratio}))
+    tables = [checkpoint.tensor(f"model.oe_embed_tokens{i}.weight") for i in range(12)]
+    last_row = checkpoint.stored["model.oe_embed_tokens11.weight"]
+    with last_row.shard.open("r+b") as file:
+        file.seek(last_row.offset + last_row.spec.nbytes - 2)
+        file.write(b"\x80\x3f")  # 1.0, beyond element 2^31
+    assert [table[-1].sum() for table in tables] == [0] * 11 + [1]
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda shard: shard.unlink(), "missing"),
+        (lambda shard: os.truncate(shard, shard.stat().st_size - 1), "truncated"),
+        (lambda shard: os.truncate(shard, 100), "truncated"),
+        (lambda shard: os.truncate(shard, 0), "truncated"),
+        (lambda shard: os.truncate(shard, shard.stat().st_size + 1), "too long"),
+        (lambda shard: shard.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+        (lambda shard: shard.write_text("<html>Sign in</html>"), "not a safetensors file"),
+        (lambda shard: shard.write_bytes(shard.read_bytes().replace(b"[96]", b"[97]", 1)), "damaged header"),
+        (lambda shard: shard.write_bytes(bytes(1000)), "damaged header"),
+    ],
+)
+def test_a_bad_shard_is_named(folder, damage, cause):
+    damage(folder / SHARD)
+    refused(folder, SHARD, cause)
+
+
+@pytest.mark.parametrize("update_index", [True, False])
+@pytest.mark.parametrize(
+    ("name", "tensor", "cause"),
+    [
+        (EXPERT, None, "missing"),
+        (EXPERT, torch.zeros(96, 32, dtype=torch.bfloat16), "[32, 96]"),
+        (EXPERT, torch.zeros(32, 96, dtype=torch.float16), "is F16"),
+        (EXPERT, torch.zeros(32, 96, dtype=torch.int8), DESCRIPTION_FILE),
+        ("model.layers.0.mlp.experts.16.up_proj.weight", torch.zeros(32, 96), "holds"),
+    ],
+)
+def test_a_bad_tensor_is_named(folder, name, tensor, cause, update_index):
+    put_tensor(folder, name, tensor, update_index)
+    refused(folder, name, cause, "again")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda index: index.pop("weight_map"),
+        lambda index: index["weight_map"].update({EXPERT: "../elsewhere.safetensors"}),
+        lambda index: index["weight_map"].update({"model.embed_tokens.weight": SHARD}),
+    ],
+)
+def test_a_bad_index_is_named(folder, change):
+    edit_json(folder / INDEX_FILE, change)
+    refused(folder, INDEX_FILE)
+
+
+def test_w8a8(quantized):
+    checkpoint = Checkpoint.open(quantized)
+    assert checkpoint.quantized
+    assert checkpoint.is_quantized("model.layers.0.self_attn.0.indexer.wq_b")
+    assert not checkpoint.is_quantized("model.layers.0.self_attn.0.kv_b_proj")
+    assert all_tensors(quantized)[f"{EXPERT}_scale"].shape == (32, 1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {EXPERT: "FLOAT"},
+        {EXPERT: "W4A8_DYNAMIC"},
+        {"lm_head.weight": "W8A8_DYNAMIC"},
+        {"model.layers.9.mlps.0.up_proj.weight": "FLOAT"},
+        {"kv_cache_type": "C8"},
+        {"longcat_ascend_format": "2"},
+    ],
+    ids=str,
+)
+def test_another_description_is_refused_by_name(quantized, change):
+    edit_json(quantized / DESCRIPTION_FILE, lambda description: description.update(change))
+    refused(quantized, DESCRIPTION_FILE, *change)
+
+
+@pytest.mark.parametrize(("name", "tensor"), [(EXPERT, torch.zeros(32, 96).bfloat16()), (f"{EXPERT}_scale", None)])
+def test_tensors_that_contradict_the_description_are_named(quantized, name, tensor):
+    put_tensor(quantized, name, tensor)
+    refused(quantized, name, "longcat-ascend quantize")
+
+
+@pytest.fixture
+def hub(monkeypatch, folder):
+    """Stands in for the hub client, and records what it is asked."""
+    calls = []
+
+    def snapshot_download(name, revision, allow_patterns):
+        calls.append((name, revision, allow_patterns))
+        if name != "owner/model":
+            raise OSError("404")
+        return str(folder)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.chdir(folder.parent)
+    return calls
+
+
+def test_hub_names(hub, folder):
+    LongcatConfig.read("owner/model")
+    assert hub == [("owner/model", None, ["config.json"])]
+    assert Checkpoint.open("owner/model", revision="v1").folder == folder
+    assert hub[-1] == ("owner/model", "v1", None)
+    refused("owner/other", "owner/other", "404")
+
+
+@pytest.mark.parametrize("path", ["flaot", "./flaot", "/no/such", "float/typo", "a/b/c", "a/config.json", "~/no-such"])
+def test_a_mistyped_path_never_reaches_the_hub(hub, path):
+    with pytest.raises(UserError, match=f"{re.escape(path)} does not exist"):
+        Checkpoint.open(path)
+    assert not hub

@@ -1,0 +1,133 @@
+import itertools
+import os
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from longcat_ascend.checkpoint.files import UNFINISHED_FILE
+from longcat_ascend.checkpoint.reader import Checkpoint
+from longcat_ascend.checkpoint.synthetic import write_random
+from longcat_ascend.cli import main
+from longcat_ascend.errors import UserError
+from longcat_ascend.quantize import convert, quantize
+from longcat_ascend.quantize.destination import claim
+from longcat_ascend.reference import load
+from tests.checkpoint.edits import put_tensor
+
+
+@pytest.fixture
+def source(tmp_path):
+    folder = write_random(tmp_path / "source", "tiny", num_layers=1, n_routed_experts=4)
+    (folder / "chat_template.jinja").write_text("template")
+    (tmp_path / "blob").write_text("tokenizer")
+    (folder / "tokenizer.json").symlink_to("../blob")  # as in the hub's cache
+    return folder
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "new" / "w8a8"
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def interrupt(source, out, at_sync):
+    """Stops the converter just before its nth file would be safe on disk."""
+    syncs = itertools.count()
+
+    def fsync(_):
+        if next(syncs) == at_sync:
+            raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        assert main(["quantize", str(source), str(out)]) == 2
+
+
+def test_converts_in_pieces_and_leaves_the_source_alone(source, out, monkeypatch, capsys):
+    monkeypatch.setattr(convert, "PIECE_ELEMENTS", 1000)
+    before = contents(source)
+    assert main(["quantize", str(source), str(out)]) == 0
+    assert f"vllm serve {out}" in capsys.readouterr().out
+    assert contents(source) == before
+    after = contents(out)
+    assert set(after) == {*before, "quant_model_description.json"}
+    assert all(after[name] == before[name] for name in ("config.json", "tokenizer.json", "chat_template.jinja"))
+
+    original = Checkpoint.open(source)
+    written = {name: tensor for shard in out.glob("*.safetensors") for name, tensor in load_file(shard).items()}
+    for name in original.stored:
+        if (scale := written.get(f"{name}_scale")) is None:
+            torch.testing.assert_close(written[name], original.tensor(name), rtol=0, atol=0)
+        else:
+            assert ((written[name] * scale - original.tensor(name)).abs() <= 0.501 * scale).all()
+            assert not written[f"{name}_offset"].any()
+
+
+def test_the_reference_runs_the_result(source, out):
+    prompt = list(range(3, 30))
+    error = (load(quantize(source, out).folder).logits(prompt) - load(source).logits(prompt)).abs()
+    assert 0 < error.median() < 0.05
+
+
+@pytest.mark.parametrize("at_sync", range(9))  # the marker, 3 shards, description, index, 2 companions, the config
+def test_an_interrupted_run_is_refused_and_then_resumed(source, out, tmp_path, at_sync):
+    interrupt(source, out, at_sync)
+    assert not (out / "config.json").exists()
+    with pytest.raises(UserError, match="unfinished"):
+        Checkpoint.open(out)
+    finished = {path: path.stat().st_ino for path in out.glob("*.safetensors")}
+    assert len(finished) == min(max(at_sync - 1, 0), 3)
+    quantize(source, out)
+    assert {path: path.stat().st_ino for path in finished} == finished
+    assert contents(out) == contents(quantize(source, tmp_path / "uninterrupted").folder)
+
+
+def test_does_not_resume_from_a_changed_source(source, out):
+    interrupt(source, out, at_sync=2)
+    os.utime(next(source.glob("*.safetensors")), (0, 0))
+    with pytest.raises(UserError, match="source has changed"):
+        quantize(source, out)
+
+
+def test_two_runs_cannot_share_a_folder(source, out):
+    with claim(out, "first"), pytest.raises(UserError, match="Another"):
+        quantize(source, out)
+
+
+def test_too_little_disk_is_refused_before_writing(source, out, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(UserError, match="disk space"):
+        quantize(source, out)
+    assert not out.parent.exists()
+
+
+@pytest.mark.parametrize(
+    ("destination", "cause"),
+    [("source", "is the source"), ("link/w8a8", "inside it"), (".", "not an empty"), ("blob", "not an empty")],
+)
+def test_never_writes_among_other_files(source, tmp_path, destination, cause):
+    (tmp_path / "link").symlink_to(source)
+    before = sorted(tmp_path.rglob("*"))
+    with pytest.raises(UserError, match=cause):
+        quantize(source, tmp_path / destination)
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_quantised_source_is_refused(source, out, tmp_path):
+    with pytest.raises(UserError, match="already quantised"):
+        quantize(quantize(source, out).folder, tmp_path / "twice")
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_weight_that_is_not_finite_is_named(source, out, value):
+    name = "model.layers.0.mlp.experts.2.up_proj.weight"
+    put_tensor(source, name, torch.ones(32, 96).index_put_((torch.tensor(3), torch.tensor(5)), torch.tensor(value)))
+    with pytest.raises(UserError, match=name):
+        quantize(source, out)
+    assert (out / UNFINISHED_FILE).exists()
