@@ -26,7 +26,8 @@ AlsoWritten = Annotated[Tensor, "Tensor(b!)"]
 
 KERNELS: dict[str, Callable[..., Any]] = {}
 
-_P, _R = ParamSpec("_P"), TypeVar("_R")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 _SCALAR_TYPES = {
     1: torch.int8,
     3: torch.int32,
