@@ -14,6 +14,10 @@ class Settings:
     memory_bytes: int = 4 << 30
     shapes_only: bool = False
 
+    def visible_devices(self) -> int:
+        chosen = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+        return min(self.devices, len(chosen.split(","))) if chosen else self.devices
+
     def variables(self) -> dict[str, str]:
         return {
             f"{_PREFIX}CHIP": self.chip,
@@ -21,6 +25,11 @@ class Settings:
             f"{_PREFIX}MEMORY_BYTES": str(self.memory_bytes),
             f"{_PREFIX}SHAPES_ONLY": str(int(self.shapes_only)),
         }
+
+
+def active() -> bool:
+    """Whether this process was started on the emulator."""
+    return f"{_PREFIX}CHIP" in os.environ
 
 
 def current() -> Settings:

@@ -1,0 +1,88 @@
+"""Make an ordinary computer pass for an Ascend host, without changing an installed file."""
+
+import functools
+import socket
+import sys
+import types
+from typing import Any
+
+import torch
+
+from longcat_ascend.emulator.build import cache_folder
+from longcat_ascend.emulator.modules import after_import, invent, placeholders
+from longcat_ascend.emulator.native import SETTINGS
+
+# Native libraries. vllm-ascend's ops are in ops/; it copes with vLLM's CUDA ones being absent, not with their failing.
+sys.modules["vllm_ascend.vllm_ascend_C"] = types.ModuleType("vllm_ascend.vllm_ascend_C")
+sys.modules["vllm.cumem_allocator"] = None  # type: ignore[assignment]
+invent("fla_npu.ops.ascendc", __getattr__=placeholders("fla_npu"))
+invent("acl.rt", __getattr__=placeholders("acl.rt"))
+
+_torchvision = torch.library.Library("torchvision", "FRAGMENT")
+
+
+@after_import("torchvision.extension")
+def _declare_torchvision_ops(extension: Any) -> None:
+    """vllm-ascend always imports torchvision, whose CUDA build cannot load these two ops but insists on them."""
+    if not extension._has_ops():
+        for name in ("nms", "qnms"):
+            _torchvision.define(f"{name}(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+
+
+@after_import("triton")
+def _interpret_triton(triton: Any) -> None:
+    from longcat_ascend.emulator import triton_interpreter, triton_kernels
+
+    triton_interpreter.install()
+    triton_kernels.install()
+
+
+@after_import("vllm_ascend._build_info")
+def _pass_for_the_chips_build(build_info: Any) -> None:
+    build_info.__device_type__ = SETTINGS.chip
+
+
+@after_import("vllm_ascend.cpu_binding")
+def _bind_no_cpus(cpu_binding: Any) -> None:
+    """On ARM it would ask npu-smi for the topology, then move interrupts and memory."""
+    cpu_binding.bind_cpus = lambda *args, **kwargs: None
+
+
+@after_import("vllm_ascend.observability.runtime_config.config")
+def _leave_the_working_directory_alone(config: Any) -> None:
+    config.default_runtime_root = lambda: cache_folder() / "runtime"
+
+
+@after_import("vllm.distributed.device_communicators.shm_broadcast")
+def _sleep_instead_of_spinning(shm_broadcast: Any) -> None:
+    """A reader spins for a second after each message, on a core that another rank needs."""
+    condition = shm_broadcast.SpinCondition
+    condition.__init__ = functools.partialmethod(condition.__init__, busy_loop_s=0)
+
+
+@after_import("vllm.v1.worker.gpu.warmup")
+def _warm_up_with_few_requests(warmup: Any) -> None:
+    """Its batches exist to compile Triton kernels. The interpreter compiles nothing, and pays for every request."""
+    cap = warmup._cap_num_warmup_reqs
+    warmup._cap_num_warmup_reqs = lambda runner, requests, tokens: cap(runner, min(requests, 2), tokens)
+
+
+@after_import("vllm.v1.worker.gpu.model_runner")
+def _measure_the_sampler_without_sampling(model_runner: Any) -> None:
+    """This run only measures memory, which Triton kernels never allocate."""
+    from longcat_ascend.emulator import triton_kernels
+
+    runner = model_runner.GPUModelRunner
+    runner._dummy_sampler_run = triton_kernels.skipped()(runner._dummy_sampler_run)
+
+
+_bind = socket.socket.bind
+
+
+def _bind_to_loopback_by_default(self: socket.socket, address: Any) -> None:
+    if self.family == socket.AF_INET and address[0] == "":
+        address = ("127.0.0.1", address[1])
+    _bind(self, address)
+
+
+socket.socket.bind = _bind_to_loopback_by_default  # type: ignore[method-assign]

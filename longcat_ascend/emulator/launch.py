@@ -1,0 +1,63 @@
+"""One kernel launch, whether of a torch op, a Triton kernel or a collective."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from longcat_ascend.emulator import formats, native, ordering, streams, trace
+
+Named = list[tuple[str, torch.Tensor]]
+_TRACED_VALUES = 1024
+
+
+@dataclass
+class Launch:
+    """Its tensors are host aliases, so a graph that keeps it does not keep their device memory allocated."""
+
+    name: str
+    work: Callable[[], Iterable[ordering.Access] | None]  # returns the accesses that only running it can reveal
+    inputs: Named
+    outputs: Named
+    scalars: dict[str, Any]
+    kind: trace.Kind = "kernel"
+    label: tuple[str, ...] = field(default_factory=trace.current_label.get)
+
+    def submit(self) -> None:
+        stream = native.current_stream()
+        if streams.capture:
+            streams.add_to_capture(self.name, stream, self.run)
+            ordering.check(self.name, stream, self._accesses())
+        else:
+            self.run(stream, False)
+
+    def run(self, stream: int, in_graph: bool) -> None:
+        revealed = self.work()
+        ordering.check(self.name, stream, self._accesses() if revealed is None else revealed)
+        if trace.recordings:
+            inputs, outputs = _describe(self.inputs), _describe(self.outputs)
+            scalars = dict(self.scalars)
+            trace.emit(trace.Event(self.kind, self.name, stream, in_graph, self.label, inputs, outputs, scalars))
+
+    def _accesses(self) -> list[ordering.Access]:
+        reads = [ordering.access(tensor, False) for _, tensor in self.inputs]
+        return reads + [ordering.access(tensor, True) for _, tensor in self.outputs]
+
+
+def host_argument(kernel: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_cpu:
+        raise RuntimeError(f"{kernel}: argument {name!r} is on the host, but must be on the NPU device")
+    return native.host_alias(tensor)
+
+
+def _describe(tensors: Named) -> tuple[trace.Operand, ...]:
+    return tuple(
+        trace.Operand(name, tuple(t.shape), t.dtype, t.is_contiguous(), formats.get_format(t), _short_integers(t))
+        for name, t in tensors
+    )
+
+
+def _short_integers(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    is_short = tensor.dtype in (torch.int32, torch.int64) and tensor.dim() == 1 and len(tensor) <= _TRACED_VALUES
+    return tuple(tensor.tolist()) if is_short else None

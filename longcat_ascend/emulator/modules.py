@@ -1,0 +1,69 @@
+"""Make up modules that are absent here, and adjust others as they are imported."""
+
+import importlib.abc
+import importlib.machinery
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+Adjustment = Callable[[Any], None]
+_adjustments: dict[str, Adjustment] = {}
+
+
+def invent(name: str, **attributes: Any) -> types.ModuleType:
+    """Put a module, and any missing parents, in sys.modules."""
+    made = sys.modules[name] = types.ModuleType(name)
+    vars(made).update(attributes, __path__=[], __spec__=importlib.machinery.ModuleSpec(name, None))
+    parent, _, leaf = name.rpartition(".")
+    if parent:
+        setattr(sys.modules.get(parent) or invent(parent), leaf, made)
+    return made
+
+
+def unemulated(name: str) -> Callable[..., NoReturn]:
+    def fail(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"{name} is not emulated")
+
+    return fail
+
+
+def placeholders(owner: str, prefixes: tuple[str, ...] = ("",)) -> Callable[[str], Callable[..., NoReturn]]:
+    """A module's __getattr__, under which names with these prefixes can be imported but not called."""
+
+    def lookup(name: str) -> Callable[..., NoReturn]:
+        if name.startswith("__") or not name.startswith(prefixes):
+            raise AttributeError(f"the emulated {owner} has no attribute {name!r}")
+        return unemulated(f"{owner}.{name}")
+
+    return lookup
+
+
+def after_import(name: str) -> Callable[[Adjustment], None]:
+    """Decorate a function to be called with the module `name`, should that ever be imported."""
+
+    def register(adjustment: Adjustment) -> None:
+        _adjustments[name] = adjustment
+        if name in sys.modules:
+            adjustment(sys.modules[name])
+
+    return register
+
+
+class _AdjustingLoader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: types.ModuleType) -> None:
+        super().exec_module(module)
+        _adjustments[self.name](module)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name in _adjustments else None
+        if spec and spec.origin:
+            spec.loader = _AdjustingLoader(name, spec.origin)
+        return spec
+
+
+sys.meta_path.insert(0, _Finder())

@@ -1,0 +1,67 @@
+"""A record of what a process sends to the emulated device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+Kind = Literal["kernel", "collective", "replay", "record", "wait", "sync"]
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str  # the argument's; "" for a returned tensor
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    contiguous: bool
+    format: int  # formats.ND or formats.FRACTAL_NZ
+    values: tuple[int, ...] | None = None  # of a short integer input, such as sequence lengths
+
+
+@dataclass(frozen=True)
+class Event:
+    """`scalars` holds a kernel's other arguments by name, a collective's `group_size` and `bytes` (of the larger of
+    its input and output), and the `event` number that pairs a wait with its record. A Triton kernel lists all its
+    tensors as inputs, and adds the `bytes_loaded` and `bytes_stored` that it really moved."""
+
+    kind: Kind
+    name: str  # "aten::mm", "npu::npu_rms_norm", "triton::<kernel>", "hccl::all_reduce", "copy::to_host"...
+    stream: int
+    in_graph: bool = False
+    label: tuple[str, ...] = ()
+    inputs: tuple[Operand, ...] = ()
+    outputs: tuple[Operand, ...] = ()
+    scalars: dict[str, Any] = field(default_factory=dict)
+
+
+recordings: list[list[Event]] = []
+current_label: ContextVar[tuple[str, ...]] = ContextVar("label", default=())
+
+
+@contextmanager
+def record() -> Iterator[list[Event]]:
+    """Collect events in the order they run. Captured work appears when it is replayed, after its "replay" event."""
+    events: list[Event] = []
+    recordings.append(events)
+    try:
+        yield events
+    finally:
+        recordings[:] = [other for other in recordings if other is not events]
+
+
+@contextmanager
+def label(name: str) -> Iterator[None]:
+    """Add `name` to the label of the work issued inside. Captured work keeps its label in every replay."""
+    token = current_label.set((*current_label.get(), name))
+    try:
+        yield
+    finally:
+        current_label.reset(token)
+
+
+def emit(event: Event) -> None:
+    for events in recordings:
+        events.append(event)
