@@ -2,7 +2,7 @@
 name: longcat-balancer
 services:
   balancer:
-    image: ${BALANCER_IMAGE:-nginx:1.28-alpine}
+    image: ${BALANCER_IMAGE:-nginx:1.28}
     entrypoint: [sh, /balancer.sh]
     environment:
       LONGCAT_REPLICAS: ${REPLICAS:?}

@@ -33,10 +33,9 @@ nodeSelector: {}
 tolerations: []
 
 balancer:
-  image: nginx:1.28-alpine
+  image: nginx:1.28
   replicas: 2
   serviceType: ClusterIP
-  clusterDomain: cluster.local
 
 podMonitor: false # for the Prometheus Operator; the pods carry prometheus.io annotations either way
 checkFlags: [] # more flags for `longcat-ascend check` in `helm test`

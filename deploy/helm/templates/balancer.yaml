@@ -21,10 +21,8 @@ spec:
           image: {{ quote .Values.balancer.image }}
           command: [sh, /script/balancer.sh]
           env:
-            - name: LONGCAT_REPLICAS
-              value: {{ .Release.Name }}-replicas.{{ .Release.Namespace }}.svc.{{ .Values.balancer.clusterDomain }}
+            - {name: LONGCAT_REPLICAS, value: {{ .Release.Name }}-replicas}
             - {name: LONGCAT_PORT, value: {{ quote .Values.port }}}
-            - {name: LONGCAT_DRAIN_SECONDS, value: {{ quote .Values.drainSeconds }}}
           securityContext: {runAsUser: 101, allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           resources:
             requests: {cpu: 100m, memory: 256Mi}
