@@ -72,7 +72,7 @@ def npu_sparse_flash_attention(
     return out, poison(query, [0], torch.float32), poison(query, [0], torch.float32)
 
 
-@op("vllm-ascend's csrc/attention/sparse_flash_attention", "_C_ascend::npu_sparse_flash_attention")
+@op("vllm-ascend's ascendc/sparse_flash_attention_vllm", "_C_ascend::npu_sparse_flash_attention")
 def vllm_sparse_flash_attention(
     query: Tensor,
     key: Tensor,

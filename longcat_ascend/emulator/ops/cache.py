@@ -105,7 +105,7 @@ def npu_scatter_nd_update_(input: Written, indices: Tensor, updates: Tensor) -> 
     return input
 
 
-@op("vllm-ascend's csrc/moe/scatter_nd_update_sk", "_C_ascend::npu_scatter_nd_update_sk")
+@op("vllm-ascend's ascendc/scatter_nd_update_sk", "_C_ascend::npu_scatter_nd_update_sk")
 def npu_scatter_nd_update_sk(var: Written, indices: Tensor, update: Tensor) -> None:
     _scatter(var, indices, update)
 

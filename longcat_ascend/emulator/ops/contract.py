@@ -45,7 +45,8 @@ class LimitError(RuntimeError):
 def op(document: str, name: str = "") -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
     """List a function as torch_npu's op of that name (or as `name`), and cite `document` when it refuses a call.
 
-    A document that ends in .md is a page of op-plugin's docs/zh/custom_APIs/torch_npu.
+    A .md document is a page of op-plugin's docs/zh/custom_APIs/torch_npu. An ascendc folder is kernel source that
+    ships in vllm_ascend/_cann_ops_custom.
     """
 
     def declare(function: Callable[_P, _R]) -> Callable[_P, _R]:

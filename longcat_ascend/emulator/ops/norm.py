@@ -40,7 +40,7 @@ def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-
     return _add_rms_norm(x1, x2, gamma, None, epsilon)
 
 
-@op("vllm-ascend's csrc/moe/add_rms_norm_bias", "_C_ascend::npu_add_rms_norm_bias")
+@op("vllm-ascend's ascendc/add_rms_norm_bias", "_C_ascend::npu_add_rms_norm_bias")
 def npu_add_rms_norm_bias(
     x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None = None, epsilon: float = 1e-6
 ) -> tuple[Tensor, Tensor, Tensor]:
