@@ -14,7 +14,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 from vllm_ascend.core.kv_cache_interface import AscendMLAAttentionSpec
 from vllm_ascend.device.device_op import DeviceOperator
 
-PAGE = 128
+from longcat_ascend.model.limits import PAGE
 
 
 @dataclass(frozen=True)

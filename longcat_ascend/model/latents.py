@@ -8,10 +8,9 @@ from torch import nn
 
 from longcat_ascend.model.cache import PagedCache
 from longcat_ascend.model.layers import Norm, quantize
+from longcat_ascend.model.limits import LATENT_TILE
 from longcat_ascend.model.source import Source
 from longcat_ascend.model.step import Step
-
-_TILE = 128  # int8 latents have one scale for this many values
 
 
 def rotate(heads: torch.Tensor, step: Step) -> torch.Tensor:
@@ -67,7 +66,7 @@ class Int8Latents(nn.Module):
         super().__init__()
         config = source.config
         self.softmax_scale, self.rank, self.lanes = config.softmax_scale, config.kv_lora_rank, config.qk_rope_head_dim
-        width = self.rank + self.lanes * source.dtype.itemsize + self.rank // _TILE * torch.float32.itemsize
+        width = self.rank + self.lanes * source.dtype.itemsize + self.rank // LATENT_TILE * torch.float32.itemsize
         self.rows = PagedCache(f"{at}.latents", width, torch.int8)
         self.no_rotary_keys = torch.empty(0, dtype=source.dtype, device=source.device)
         self.no_clipping = torch.ones(1, dtype=torch.float32, device=source.device)
@@ -79,13 +78,13 @@ class Int8Latents(nn.Module):
             "kv_cache_quant_mode": 3,
             "ckvkr_repo_mode": 1,
             "quant_scale_repo_mode": 1,
-            "tile_size": _TILE,
+            "tile_size": LATENT_TILE,
             "k_nope_clip_alpha": self.no_clipping,
         }
 
     def write(self, projected: torch.Tensor, norm: Norm, step: Step) -> None:
         latent, rotary = projected.split([self.rank, self.lanes], dim=-1)
-        codes, scales = quantize(norm(latent.contiguous()).view(-1, _TILE))
+        codes, scales = quantize(norm(latent.contiguous()).view(-1, LATENT_TILE))
         parts = (codes, rotate(rotary[:, None], step), scales)
         self.rows.write(step.slots, torch.cat([part.view(len(latent), -1).view(torch.int8) for part in parts], dim=-1))
 
@@ -95,7 +94,7 @@ class Int8Latents(nn.Module):
             key_quant_mode=2,
             value_quant_mode=2,
             quant_scale_repo_mode=1,
-            tile_size=_TILE,
+            tile_size=LATENT_TILE,
             rope_head_dim=self.lanes,
             **_requests(step),
         )

@@ -3,6 +3,8 @@
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.errors import UserError
 
+PAGE = 128  # tokens in a page of the caches
+LATENT_TILE = 128  # int8 latents have one scale for this many values
 _FIXED_BY_THE_OPS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
 _MOST_FOR_THE_OPS = {"index_n_heads": 64, "index_topk": 2048, "n_routed_experts": 1024}
 
