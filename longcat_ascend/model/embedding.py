@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from longcat_ascend.model.host_tables import StagedTables, host_tables
 from longcat_ascend.model.layers import as_operand
 from longcat_ascend.model.parallel import gather_tokens, own_tokens, sum_over_cards
 from longcat_ascend.model.source import Source
@@ -25,18 +26,23 @@ class WordEmbedding(nn.Module):
 class NgramEmbedding(nn.Module):
     def __init__(self, source: Source) -> None:
         super().__init__()
-        own = pieces(source.config, source.in_engine)
+        # In host memory, every replica has all the tables at hand.
+        share = source.in_replica if source.host_tables else source.in_engine
+        own = pieces(source.config, share)
         self.hash = NgramHash(source.config, [piece.table for piece in own]).to(source.device)
-        self.tables = DeviceTables(source, own)
+        self.tables = host_tables(source, own) if source.host_tables else DeviceTables(source, own)
         projections = [source.read(f"model.oe_embed_proj{p.table}.weight", columns=p.columns) for p in own]
         self.projection = as_operand(torch.cat(projections, dim=1))
         self.weight = 1 / (1 + source.config.ngram_tables)
         self.word_weight = self.weight if source.in_replica.is_first else 0.0
-        self.is_alone = source.in_engine == source.in_replica
+        self.is_alone = share == source.in_replica
 
     def forward(self, words: torch.Tensor, windows: torch.Tensor) -> torch.Tensor:
         """`windows` holds each token and those before it, as `NgramHash` takes them."""
-        rows = self.tables(self.hash(gather_tokens(windows)))
+        if isinstance(self.tables, StagedTables):
+            rows = self.tables(len(words))
+        else:
+            rows = self.tables(self.hash(windows if self.is_alone else gather_tokens(windows)))
         if self.is_alone:
             return sum_over_cards(torch.addmm(words, rows, self.projection, beta=self.word_weight, alpha=self.weight))
         projected = own_tokens(rows @ self.projection, len(words))

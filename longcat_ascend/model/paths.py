@@ -39,6 +39,11 @@ class Paths:
         return cls(**chosen)
 
 
+def table_choices() -> tuple[str, str]:
+    """The user's wishes: where the n-gram tables live, and whether the device reads them in host memory itself."""
+    return choice("ngram_tables", ("device", "host")), choice("mapped_gather")
+
+
 def variable(setting: str) -> str:
     return f"LONGCAT_ASCEND_{setting.upper()}"
 

@@ -25,6 +25,7 @@ class Source:
     expert_parallel: bool = False
     int8_latent_cache: bool = False
     int8_index_cache: bool = False
+    host_tables: bool = False
 
     @property
     def config(self) -> LongcatConfig:

@@ -1,6 +1,7 @@
-"""Where the n-gram tables live. Side by side they form one wide row for a token; a card reads some of its columns."""
+"""The n-gram tables on the device. Side by side they form one wide row; a card reads some of its columns."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -9,8 +10,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.errors import UserError
 from longcat_ascend.model.parallel import Share
 from longcat_ascend.model.source import Source
+
+_RUN = 1 << 20  # rows
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,10 @@ class Piece:
     columns: slice
 
 
+def table_name(table: int) -> str:
+    return f"model.oe_embed_tokens{table}.weight"
+
+
 def pieces(config: LongcatConfig, share: Share) -> list[Piece]:
     """Splitting by columns needs no mask for rows that another card holds, and splits the projection too."""
     own = share.of(config.ngram_tables * config.ngram_width)
@@ -29,21 +37,37 @@ def pieces(config: LongcatConfig, share: Share) -> list[Piece]:
     return [Piece(table, slice(start, start + width)) for table, start in starts]
 
 
+def reads_back(gather: Callable[[torch.Tensor], torch.Tensor], source: Source, own: list[Piece]) -> bool:
+    """Whether `gather` gives the checkpoint's values for rows from the first to the last of every piece."""
+    sizes = [source.config.ngram_rows[piece.table] for piece in own]
+    rows = torch.tensor([[(size - 1) * third // 3 for size in sizes] for third in range(4)], device="cpu")
+    stored = [source.checkpoint.tensor(table_name(p.table))[rows[:, n], p.columns] for n, p in enumerate(own)]
+    expected = torch.cat(stored, dim=1).to(source.dtype)
+    if not expected.any():  # a placeholder checkpoint, in which every row looks like every other
+        return True
+    return torch.equal(gather(rows.to(source.device)).cpu(), expected)
+
+
 class DeviceTables(nn.Module):
     """This card's pieces, end to end, so that one gather reads them all."""
 
     def __init__(self, source: Source, own: list[Piece]) -> None:
         super().__init__()
-        parts = [source.checkpoint.tensor(f"model.oe_embed_tokens{p.table}.weight")[:, p.columns] for p in own]
-        *starts, total = accumulate(map(len, parts), initial=0)
-        self.rows = torch.empty(total, parts[0].shape[1], dtype=source.dtype, device=source.device)
-        for start, part in zip(starts, parts, strict=True):
+        sizes = [source.config.ngram_rows[piece.table] for piece in own]
+        *starts, total = accumulate(sizes, initial=0)
+        width = own[0].columns.stop - own[0].columns.start
+        self.rows = torch.empty(total, width, dtype=source.dtype, device=source.device)
+        for piece, place in zip(own, self.rows.split(sizes), strict=True):
+            part = source.checkpoint.tensor(table_name(piece.table))[:, piece.columns]
             # A strided source is first copied whole on the host, so go in runs.
-            for target, run in zip(
-                self.rows[start : start + len(part)].split(1 << 20), part.split(1 << 20), strict=True
-            ):
+            for target, run in zip(place.split(_RUN), part.split(_RUN), strict=True):
                 target.copy_(run)
         self.starts = torch.tensor(starts, dtype=torch.int64, device=source.device)
+        if self.rows.nbytes >= 2**31 and not reads_back(self, source, own):  # where 32-bit offsets would wrap
+            raise UserError(
+                f"This device reads wrong rows from n-gram tables of {self.rows.numel():,} values. "
+                "Set LONGCAT_ASCEND_NGRAM_TABLES=host."
+            )
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
         """int64 [T, pieces] -> [T, this card's columns]."""

@@ -12,6 +12,7 @@ from vllm.config import VllmConfig
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm_ascend.worker.v2.model_states.default import AscendModelState
 
+from longcat_ascend.model.host_tables import StagedTables
 from longcat_ascend.patches import prefill_lookahead
 
 
@@ -62,6 +63,10 @@ class LongcatModelState(AscendModelState):
             length = config.model_config.hf_config.oe_neighbor_num
             self.history = TokenHistory(req_states, length, has_drafts=config.speculative_config is not None)
         self.history.follow(input_batch)
+        embedding, count = self.model.model.embedding, input_batch.num_tokens
+        if isinstance(embedding.tables, StagedTables):  # it waits for the device, which a graph cannot
+            windows = self.history(input_batch.input_ids[:count], input_batch.positions[:count])
+            embedding.tables.stage(embedding.hash(windows))
         return {"history": self.history}
 
     def prepare_dummy_inputs(self, num_reqs: int, num_tokens: int) -> dict[str, Any]:

@@ -44,8 +44,9 @@ class LongcatCausalLM(_WithHead):
 
         from longcat_ascend.model.decoder import Decoder
         from longcat_ascend.serving.loading import source_for
+        from longcat_ascend.serving.placement import with_table_placement
 
-        source = source_for(vllm_config)
+        source = with_table_placement(source_for(vllm_config), vllm_config)
         super().__init__(source.config.vocab_size)
         self.model = Decoder(source)
         self.lm_head = ParallelLMHead(source.config.vocab_size, source.config.hidden_size, prefix="lm_head")

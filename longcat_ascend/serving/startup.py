@@ -11,7 +11,7 @@ from longcat_ascend import versions
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.model.limits import check_sizes
-from longcat_ascend.model.paths import Paths
+from longcat_ascend.model.paths import Paths, table_choices
 from longcat_ascend.serving.refusals import refuse_unserved
 
 LOAD_FORMAT = "longcat_slices"
@@ -40,6 +40,7 @@ class StartupHook(VerifyAndUpdateConfig):
         config, parallel = _config(vllm_config.model_config), vllm_config.parallel_config
         refuse_unserved(vllm_config)
         Paths.fastest(config)
+        table_choices()
         check_sizes(config, parallel.tensor_parallel_size, parallel.data_parallel_size, parallel.enable_expert_parallel)
         open_checkpoint(vllm_config.model_config)
         vllm_config.load_config.load_format = LOAD_FORMAT
