@@ -46,14 +46,14 @@ class Answer:
 
 
 class Engine:
-    def __init__(self, checkpoint, environment=None, chip=None, **options):
+    def __init__(self, checkpoint, environment=None, chip=None, defaults=SMALL_ENGINE, **options):
         variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (environment or {})
         if chip:
             variables |= Settings(chip=chip, devices=4).variables()
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         try:
             with patch.dict(os.environ, variables):
-                self._process.submit(_start, str(checkpoint), SMALL_ENGINE | options).result()
+                self._process.submit(_start, str(checkpoint), defaults | options).result()
         except BaseException:
             self._process.shutdown()
             raise
@@ -76,6 +76,9 @@ class Engine:
     def answer(self, requests, between_steps=None):
         return self.call(_answer, requests, between_steps)
 
+    def forget_prefixes(self):
+        assert self.call(_forget_prefixes)
+
     def count(self, metric):
         return self.call(_count, metric)
 
@@ -97,6 +100,10 @@ def _with_llm(function, *arguments):
 
 def _on_workers(llm, method, arguments):
     return llm.collective_rpc(method, args=arguments)
+
+
+def _forget_prefixes(llm):
+    return llm.reset_prefix_cache()
 
 
 def _count(llm, name):
@@ -151,3 +158,22 @@ def errors(reference, answers):
 
 def assert_exact(reference, answers):
     assert errors(reference, answers).max() < TOLERANCE
+
+
+def random_traffic(seed, count, longest=330):
+    """Random arrivals, lengths and aborts, with prompts that share prefixes of any length."""
+    draw = random.Random(seed)
+    stems = [random_prompt(longest, f"{seed} {stem}") for stem in range(2)]
+    requests = []
+    for number in range(count):
+        shared = draw.choice(stems)[: draw.choice([0, 127, 128, 129, 256, draw.randrange(longest - 40)])]
+        prompt = shared + random_prompt(draw.randint(1, 40), f"{seed} {number}")
+        arrives = draw.randrange(2 * count)
+        aborted = arrives + draw.randint(1, 4) if draw.random() < 0.2 else None
+        requests.append(Request(prompt, draw.randint(1, 12), arrives, aborted))
+    return requests
+
+
+def crowded_traffic(seed):
+    """Requests that each outgrow their pages while decoding, so that a cache of eight pages must evict some."""
+    return [Request(random_prompt(length, seed), 10) for length in (250, 251, 252, 124)]

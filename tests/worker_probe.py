@@ -62,10 +62,26 @@ class WorkerProbe:
     def counted_replays(self):
         return self.replays
 
-    def freeze_history(self, frozen):
-        """A planted fault: the graph's one input of ours is no longer refreshed."""
-        history = self.model_runner.model_state.history
-        history.follow = (lambda batch: None) if frozen else type(history).follow.__get__(history)
+    def plant(self, fault):
+        """Break the running model in place, so that its graphs are broken too."""
+        runner = self.model_runner
+        selection, stops = runner.model.model.planner.selection, runner.model.model.embedding.hash.stops
+        self.sound = [(tensor, tensor.clone()) for tensor in (selection.offsets, stops)]
+        if fault == "dropped sink":
+            selection.offsets[selection.scored] = 1
+        elif fault == "window off by one":
+            selection.offsets[-selection.window] -= 1
+        elif fault == "hash ignores EOS":
+            stops.fill_(-1)
+        elif fault == "stale graph input":
+            history = runner.model_state.history
+            follow = history.follow
+            history.follow = lambda batch: follow(batch) if batch.has_prefill else None
+
+    def mend(self):
+        for tensor, sound in self.sound:
+            tensor.copy_(sound)
+        vars(self.model_runner.model_state.history).pop("follow", None)
 
     def table_elements(self):
         return self.model_runner.model.model.embedding.tables.rows.numel()

@@ -1,0 +1,159 @@
+"""What vLLM makes of a checkpoint and its flags, before any worker starts."""
+
+import importlib.metadata
+import json
+import os
+import shutil
+
+import pytest
+import torch
+
+from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.checkpoint.presets import PUBLISHED
+from longcat_ascend.checkpoint.synthetic import write_sparse
+
+
+def configure(checkpoint, **options):
+    from vllm import EngineArgs
+
+    return EngineArgs(model=str(checkpoint), skip_tokenizer_init=True, **options).create_engine_config()
+
+
+def mtp(**options):
+    return {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3} | options}
+
+
+@pytest.fixture
+def copy(small, tmp_path):
+    return shutil.copytree(small, tmp_path / "copy")
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+def test_the_published_checkpoint_needs_no_flag(tmp_path):
+    config = configure(write_sparse(tmp_path, PUBLISHED), tensor_parallel_size=4)
+    assert config.model_config.dtype == torch.bfloat16
+    assert (config.model_config.max_model_len, config.model_config.original_max_model_len) == (983_040, -1)
+    assert config.compilation_config.mode == 0
+    assert config.compilation_config.cudagraph_mode.name == "FULL_DECODE_ONLY"
+
+
+def test_a_chosen_context_length_is_kept(small):
+    assert configure(small, max_model_len=300).model_config.original_max_model_len == 300
+
+
+def test_a_hub_name_is_served_from_the_hub_cache(small, tmp_path, monkeypatch):
+    import huggingface_hub.constants
+
+    repository, commit = tmp_path / "models--owner--toy", "0" * 40
+    shutil.copytree(small, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert configure("owner/toy").model_config.architecture == "LongcatCausalLM"
+
+
+@pytest.mark.parametrize("saved_by", ["utf-8-sig", "utf-16", "transformers", "vllm"])
+def test_a_resaved_config_loads_as_the_clean_one(small, copy, saved_by):
+    from transformers import LongcatFlashConfig
+
+    raw = json.loads((small / "config.json").read_text())
+    if saved_by == "transformers":
+        LongcatFlashConfig.from_dict(raw).save_pretrained(copy)
+    elif saved_by == "vllm":
+        configure(small).model_config.hf_config.save_pretrained(copy)
+    else:
+        (copy / "config.json").write_text(json.dumps(raw, indent=4) + "\n\n", encoding=saved_by, newline="\r\n")
+    model_config = configure(copy, **mtp()).model_config
+    assert LongcatConfig.from_dict(model_config.hf_config.to_dict()) == LongcatConfig.read(small)
+    assert (model_config.dtype, model_config.max_model_len) == (torch.bfloat16, 983_040)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "pro_v"}, "LongCat-2.5"),
+        ({"hidden_size": 8192, "num_layers": 38}, "LongCat-2.0"),
+        ({"zero_expert_type": "zero"}, "zero_expert_type"),
+        ({"kv_lora_rank": 256}, "kv_lora_rank"),
+        ({"n_routed_experts": 32}, "model.layers.0.mlp.router"),
+    ],
+)
+def test_a_config_that_we_cannot_serve_is_named(copy, changes, named):
+    edit_config(copy, **changes)
+    with pytest.raises(ValueError, match=named):
+        configure(copy)
+
+
+def test_a_truncated_shard_is_named(copy):
+    shard = sorted(copy.glob("*.safetensors"))[-1]
+    os.truncate(shard, shard.stat().st_size - 1)
+    with pytest.raises(ValueError, match=shard.name):
+        configure(copy)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"dtype": "float16"}, "float16"),
+        ({"tensor_parallel_size": 3}, "3 cards do not divide num_attention_heads"),
+        ({"data_parallel_size": 3, "enable_expert_parallel": True}, "3 cards do not divide"),
+        ({"enable_prompt_embeds": True}, "prompt embeddings"),
+        ({"enable_lora": True}, "LoRA"),
+        ({"runner": "pooling"}, "pooling"),
+        ({"pipeline_parallel_size": 2}, "(?i)pipeline parallel"),
+        ({"prefill_context_parallel_size": 2}, "prefill context parallel"),
+        ({"tensor_parallel_size": 2, "decode_context_parallel_size": 2}, "decode context parallel"),
+        ({"tensor_parallel_size": 2, "enable_expert_parallel": True, "enable_eplb": True}, "expert load balancing"),
+        ({"enable_dbo": True}, "micro-batching"),
+        ({"enable_sleep_mode": True}, "sleep mode"),
+        ({"kv_cache_dtype": "fp8"}, "latent cache in fp8"),
+        ({"attention_config": {"indexer_kv_dtype": "fp8"}}, "index cache in fp8"),
+        ({"kv_offloading_size": 1}, "KV offloading"),
+        ({"block_size": 64}, "--block-size 64"),
+        ({"cpu_offload_gb": 1}, "weight offloading"),
+        ({"load_format": "dummy"}, "--load-format dummy"),
+        ({"quantization": "fp8"}, "--quantization fp8"),
+        ({"compilation_config": {"mode": 3}}, "torch.compile"),
+        ({"compilation_config": {"cudagraph_mode": "PIECEWISE"}}, "PIECEWISE"),
+        ({"additional_config": {"enable_kv_nz": True}}, "enable_kv_nz"),
+        ({"hf_overrides": {"norm_topk_prob": True}}, "norm_topk_prob"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative method ngram"),
+        (mtp(num_speculative_tokens=6), "Use 1 to 3"),
+        (mtp(index_share_for_mtp_iteration=True), "index_share_for_mtp_iteration"),
+    ],
+    ids=str,
+)
+def test_an_unserved_setting_is_refused_by_name(small, options, named):
+    with pytest.raises(ValueError, match=named):
+        configure(small, **options)
+
+
+def test_a_mistyped_path_setting_is_refused(small, monkeypatch):
+    monkeypatch.setenv("LONGCAT_ASCEND_PROLOG", "maybe")
+    with pytest.raises(ValueError, match="LONGCAT_ASCEND_PROLOG=maybe"):
+        configure(small)
+
+
+def test_an_untested_upstream_is_named(small, monkeypatch):
+    from longcat_ascend.serving import startup
+
+    warnings, version = [], importlib.metadata.version
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "9.9" if name == "vllm-ascend" else version(name))
+    monkeypatch.setattr(startup.logger, "warning", lambda text, *values: warnings.append(text % values))
+    configure(small)
+    assert any("vllm-ascend 9.9" in warning for warning in warnings)
+
+
+def test_other_models_configs_are_read_as_before(small, tmp_path):
+    from transformers import PreTrainedConfig
+
+    configure(small)  # loads the plugin
+    other = {"architectures": ["LongcatFlashForCausalLM"], "note": "LongcatCausalLM"}
+    (tmp_path / "config.json").write_text(json.dumps(other))
+    read = PreTrainedConfig.get_config_dict(tmp_path)[0]
+    assert other.items() <= read.items()
+    assert not {"model_type", "dtype"} & read.keys()
