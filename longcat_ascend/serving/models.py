@@ -48,7 +48,7 @@ class LongcatCausalLM(_WithHead):
 
         source = with_table_placement(source_for(vllm_config), vllm_config)
         super().__init__(source.config.vocab_size)
-        self.model = Decoder(source)
+        self.model, self.paths = Decoder(source), source.paths
         self.lm_head = ParallelLMHead(source.config.vocab_size, source.config.hidden_size, prefix="lm_head")
         self.lm_head.weight_loader(self.lm_head.weight, source.checkpoint.tensor("lm_head.weight"))
 

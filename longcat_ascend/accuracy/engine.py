@@ -1,0 +1,82 @@
+"""The device's side of a check: one vLLM engine, in a child process whose output goes to a log."""
+
+import contextlib
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from longcat_ascend.accuracy.scores import Answer
+from longcat_ascend.errors import UserError
+
+_LOG_LINES = 30
+
+
+class Engine:
+    """Each method of `Driver` is called through `call`."""
+
+    def __init__(self, log: Path) -> None:
+        self.log = log
+        log.touch()
+        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _send_output_to, (log,))
+        self.process = psutil.Process(self.pool.submit(os.getpid).result())
+
+    def call(self, method: str | Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        """A method of the driver, or a function that takes the driver."""
+        try:
+            return self.pool.submit(_call, method, arguments, named).result()
+        except (UserError, ModuleNotFoundError):
+            raise
+        except Exception as error:
+            last_lines = "\n".join(self.log.read_text(errors="replace").splitlines()[-_LOG_LINES:])
+            raise UserError(
+                f"The engine failed ({error}). `longcat-ascend doctor` or `check --level ops` may say why. "
+                f"Its log ends:\n{last_lines}"
+            ) from error
+
+    def complete(self, prompts: list[list[int]], count: int, score_prompts: bool, **how: Any) -> list[Answer]:
+        return self.call("complete", prompts, count, score_prompts, **how)
+
+    def drafts(self) -> tuple[float, float]:
+        return self.call("drafts")
+
+
+@contextlib.contextmanager
+def opened(log: Path) -> Iterator[Engine]:
+    """No worker outlives this, whatever state the device is in."""
+    engine = Engine(log)
+    try:
+        yield engine
+        engine.call("stop")
+    except BaseException:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in (*engine.process.children(recursive=True), engine.process):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        raise
+    finally:
+        engine.pool.shutdown()
+
+
+def _send_output_to(log: Path) -> None:
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    # The driver needs the scheduler in its own process, and workers must not inherit a device that is in use.
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_WORKER_MULTIPROC_METHOD="spawn", VLLM_NO_USAGE_STATS="1")
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+
+
+def _call(method: str | Callable[..., Any], arguments: tuple, named: dict[str, Any]) -> Any:
+    from longcat_ascend.accuracy.driver import DRIVER, Driver
+
+    try:
+        return (getattr(Driver, method) if isinstance(method, str) else method)(DRIVER, *arguments, **named)
+    except (UserError, ModuleNotFoundError):
+        raise
+    except Exception as error:  # the parent could not unpickle vLLM's own exceptions without importing it
+        raise RuntimeError(repr(error)) from error

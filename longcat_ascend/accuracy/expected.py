@@ -1,0 +1,137 @@
+"""The reference's logprobs for the prompts, with its twin's beside them; and the file that keeps them."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from longcat_ascend.accuracy.prompts import Prompt
+from longcat_ascend.accuracy.scores import Scores
+from longcat_ascend.checkpoint.reader import Checkpoint
+from longcat_ascend.comparison import Judge, Precision
+from longcat_ascend.errors import UserError
+from longcat_ascend.reference.batch import Cache, pack
+
+_FORMAT_KEY, _FORMAT = "longcat_ascend_reference", "1"
+_AGAIN = "Make it again with `longcat-ascend check CHECKPOINT --save-reference FILE`"
+_HASHED_WHOLE = 2 << 30
+_SAMPLES, _SAMPLE_BYTES = 4, 16 << 10
+
+
+class Expected(NamedTuple):
+    """A row for each token of each prompt but its last."""
+
+    exact: Scores
+    twin: Scores
+
+
+class ReferencePass:
+    """Goes a layer at a time, so that the comparison of blocks can use each layer's weights while they are cached."""
+
+    result: Expected
+
+    def __init__(self, judge: Judge, prompts: list[Prompt]) -> None:
+        self._models = judge.exact, judge.twin
+        self._prompts = [prompt.tokens for prompt in prompts if len(prompt.tokens) > 1]
+
+    def layers(self) -> Iterator[None]:
+        """Yields after each layer, and once more when `result` is there."""
+        lengths = [len(tokens) - 1 for tokens in self._prompts]
+        inputs = torch.tensor([token for tokens in self._prompts for token in tokens[:-1]])
+        following = torch.tensor([token for tokens in self._prompts for token in tokens[1:]])
+
+        def through(modules: list[torch.nn.Module], rows: list[torch.Tensor]) -> list[torch.Tensor]:
+            results = []
+            for module, x in zip(modules, rows, strict=True):
+                batches = pack([Cache(length) for length in lengths], lengths)
+                results.append(torch.cat(list(map(module, x.split([batch.size for batch in batches]), batches))))
+            return results
+
+        hidden = through([model.embedding for model in self._models], [inputs, inputs])
+        for layers in zip(*(model.layers for model in self._models), strict=True):
+            hidden = through(list(layers), hidden)
+            yield
+        pairs = zip(self._models, hidden, strict=True)
+        self.result = Expected(*(Scores.computed(model.lm_head, model.norm(x), following) for model, x in pairs))
+        yield
+
+
+def subject(checkpoint: Checkpoint, prompts: list[Prompt], precision: Precision) -> dict[str, str]:
+    """What a saved reference belongs to."""
+    tokens = json.dumps([prompt.tokens for prompt in prompts]).encode()
+    return {"weights": _fingerprint(checkpoint), "prompts": _digest(tokens), "precision": str(precision)}
+
+
+def write(path: Path, expected: Expected, belongs_to: dict[str, str]) -> None:
+    tensors = {f"{side}.{key}": t for side, scores in expected._asdict().items() for key, t in vars(scores).items()}
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(save(tensors, {_FORMAT_KEY: _FORMAT, "content": _digest(save(tensors)), **belongs_to}))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def refuse_as_destination(path: Path) -> None:
+    """Before the work, not after it. Only an earlier saved reference is ever replaced."""
+    if not os.access(path.parent, os.W_OK):
+        raise UserError(f"Cannot write {path}: its folder is missing or read-only. Choose another place.")
+    if path.exists():
+        _header(path, "Choose another name, or remove it")
+
+
+def read(path: Path, belongs_to: dict[str, str]) -> Expected:
+    header = _header(path, _AGAIN)
+    if header[_FORMAT_KEY] != _FORMAT:
+        raise UserError(f"{path} is in format {header[_FORMAT_KEY]}, and this release reads {_FORMAT}. {_AGAIN}.")
+    others = {
+        "weights": "other weights or another config.json",
+        "prompts": "other prompts",
+        "precision": f"{header.get('precision')}, not {belongs_to['precision']}",
+    }
+    for key, other in others.items():
+        if header.get(key) != belongs_to[key]:
+            raise UserError(f"{path} was computed for {other}. {_AGAIN}, with the options that you give now.")
+    with safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
+    if header.get("content") != _digest(save(tensors)):
+        raise UserError(f"{path} is damaged. Copy it again. Or: {_AGAIN}.")
+    return Expected(*(Scores(tensors[f"{side}.tokens"], tensors[f"{side}.logprobs"]) for side in Expected._fields))
+
+
+def _header(path: Path, cure: str) -> dict[str, str]:
+    try:
+        with safe_open(path, "pt") as file:
+            header = file.metadata() or {}
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} is not a saved reference, or not a whole one ({error}). {cure}.") from error
+    if _FORMAT_KEY not in header:
+        raise UserError(f"{path} is not a saved reference. {cure}.")
+    return header
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _fingerprint(checkpoint: Checkpoint) -> str:
+    """Of every byte of a small checkpoint; of a few runs from each tensor of a large one. Sharding does not count."""
+    digest = hashlib.sha256(repr(checkpoint.config).encode())
+    is_small = sum(tensor.spec.nbytes for tensor in checkpoint.stored.values()) <= _HASHED_WHOLE
+    for name, (spec, shard, offset) in sorted(checkpoint.stored.items()):
+        digest.update(name.encode())
+        is_whole = is_small or spec.nbytes <= _SAMPLES * _SAMPLE_BYTES
+        with shard.open("rb") as file:
+            for run in range(1 if is_whole else _SAMPLES):
+                file.seek(offset + run * (spec.nbytes - _SAMPLE_BYTES) // (_SAMPLES - 1))
+                digest.update(file.read(spec.nbytes if is_whole else _SAMPLE_BYTES))
+    return digest.hexdigest()

@@ -1,0 +1,117 @@
+"""What the check feeds the model: built-in prompts that cross every boundary, then the user's own."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.errors import UserError
+
+ENGLISH, CHINESE, QUESTION = "English", "Chinese", "question"
+QUESTION_TEXT = "Question: What is the capital of France?\nAnswer:"
+MOST_PROMPTS, MOST_TOKENS, _MOST_BYTES = 32, 8192, 1 << 20
+_RUN = 16  # tokens of text that the long prompt keeps together
+_FORMS = (
+    'Each line must be a JSON string, a list of token ids, or an object with "prompt", "text" or "prompt_token_ids"'
+)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    name: str
+    tokens: list[int]
+    text: str = ""
+
+
+def read_tokenizer(folder: Path) -> Tokenizer | None:
+    path = folder / "tokenizer.json"
+    try:
+        return Tokenizer.from_file(str(path)) if path.exists() else None
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"{path} cannot be read ({error}). Download it again.") from error
+
+
+def built_in(config: LongcatConfig, tokenizer: Tokenizer | None) -> list[Prompt]:
+    """The long one holds an EOS and passes the sinks, the window and index_topk. A short one decodes past the sinks."""
+    draw = random.Random(0)
+    if tokenizer:
+        folder = Path(__file__).with_name("texts")
+        texts = {name: (folder / f"{name.lower()}.txt").read_text("utf-8").strip() for name in (ENGLISH, CHINESE)}
+        texts[QUESTION] = QUESTION_TEXT
+        prompts = [Prompt(name, tokenizer.encode(text).ids, text) for name, text in texts.items()]
+        pool = [token for prompt in prompts for token in prompt.tokens]
+    else:
+        pool = draw.choices(range(config.vocab_size), k=4096)
+        prompts = [Prompt("short", pool[:11]), Prompt("ending in EOS", [*pool[11:40], config.eos_token_id])]
+    length = config.index_topk + max(config.index_topk // 8, 64)
+    tokens: list[int] = []
+    while len(tokens) < length:
+        start = draw.randrange(len(pool))
+        tokens += pool[start : start + _RUN]
+    tokens[length // 3] = config.eos_token_id
+    return _checked([Prompt("long", tokens[:length]), *prompts], config)
+
+
+def read_file(path: Path, config: LongcatConfig, tokenizer: Tokenizer | None) -> list[Prompt]:
+    """One prompt a line: JSON Lines if the name ends in .jsonl, .ndjson or .json, else plain text."""
+    with path.open("rb") as file:
+        content = file.read(_MOST_BYTES + 1)
+    if len(content) > _MOST_BYTES:
+        raise UserError(f"{path} is over 1 MiB. Keep to {MOST_PROMPTS} prompts of {MOST_TOKENS:,} tokens in all.")
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from error
+    if "\0" in text:
+        raise UserError(f"{path} holds NUL bytes, as UTF-16 does. Save it as UTF-8.")
+    lines = [(n, line.strip()) for n, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)]
+    lines = [(number, line) for number, line in lines if line]
+    if not 1 <= len(lines) <= MOST_PROMPTS:
+        raise UserError(f"{path} has {len(lines):,} lines of text. Give 1 to {MOST_PROMPTS} prompts, one on each line.")
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+    prompts = []
+    for number, line in lines:
+        name = f"{path.name}, line {number}"
+        prompts.append(_prompt(name, _parsed(name, line) if is_json else line, tokenizer))
+    if (total := sum(len(prompt.tokens) for prompt in prompts)) > MOST_TOKENS:
+        raise UserError(f"{path} holds {total:,} tokens. Keep to {MOST_TOKENS:,} in all.")
+    return _checked(prompts, config)
+
+
+def _parsed(name: str, line: str) -> Any:
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{name} is not valid JSON ({error}). {_FORMS}.") from error
+    if isinstance(value, dict):
+        return next((value[key] for key in ("prompt_token_ids", "prompt", "text") if value.get(key)), None)
+    return value
+
+
+def _prompt(name: str, value: Any, tokenizer: Tokenizer | None) -> Prompt:
+    if isinstance(value, list) and all(type(token) is int for token in value):
+        return Prompt(name, value)
+    if not isinstance(value, str):
+        raise UserError(f"{name} holds no prompt. {_FORMS}.")
+    if tokenizer is None:
+        raise UserError(f"{name} is text, but the checkpoint has no tokenizer.json. Give token ids in a .jsonl file.")
+    try:
+        return Prompt(name, tokenizer.encode(value).ids, value)
+    except TypeError as error:
+        raise UserError(f"{name} holds half of a Unicode surrogate pair. Remove that escape.") from error
+
+
+def _checked(prompts: list[Prompt], config: LongcatConfig) -> list[Prompt]:
+    for prompt in prompts:
+        if not prompt.tokens:
+            raise UserError(f"The prompt at {prompt.name} is empty. Give it a token, or remove it.")
+        if not 0 <= min(prompt.tokens) <= max(prompt.tokens) < config.vocab_size:
+            raise UserError(
+                f"The prompt at {prompt.name} has a token outside 0..{config.vocab_size - 1}. "
+                "Use this checkpoint's own tokenizer."
+            )
+    return prompts

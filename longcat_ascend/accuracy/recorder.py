@@ -1,0 +1,124 @@
+"""A vLLM worker that can write down what each block computed.
+
+Hooks copy the blocks' results into fixed buffers. The copies are captured with the graphs, so a replayed step is
+recorded like an eager one, and one engine start serves for both.
+"""
+
+import dataclasses
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from vllm_ascend.worker.worker import NPUWorker
+
+from longcat_ascend.accuracy.recording import MAIN, MTP
+
+
+class Taps:
+    """The buffers of the main model, or of the MTP head, by "<module path>:<what>"."""
+
+    def __init__(self, model: nn.Module, most_tokens: int) -> None:
+        self.most_tokens, self.prefix, self.ran_eagerly = most_tokens, "", False
+        self.buffers: dict[str, Tensor] = {}
+        self.partial_sums: set[str] = set()
+        for path, module in model.named_modules():
+            module.register_forward_hook(partial(self._tap, path))
+        model.register_forward_pre_hook(self._begin)
+
+    def _begin(self, _: nn.Module, inputs: tuple) -> None:
+        self.ran_eagerly = True  # a replay runs no Python
+        self.prefix = f"{inputs[2]}." if isinstance(inputs[2], int) else ""  # the MTP head's step
+
+    def _tap(self, path: str, module: nn.Module, inputs: tuple, output: Any) -> None:
+        keep, kind = partial(self._keep, path), type(module).__name__
+        if path == "embedding":
+            keep("output", output)
+        elif kind == "AddNorm":
+            keep("output", output[0])
+            keep("sum", output[1])
+        elif kind == "Attention":
+            keep("output", output[0], is_partial=True)
+        elif kind in ("Mlp", "Moe") or path == "eh_proj":
+            keep("output", output, is_partial=True)
+        elif kind == "Router":
+            keep("weights", output[0])
+            keep("experts", output[1])
+        elif kind == "Indexer":
+            latent = inputs[0]
+            keep("latent", latent if isinstance(latent, Tensor) else latent.codes.float() * latent.scales[:, None])
+            keep("selection", output[:, 0])
+
+    def _keep(self, path: str, what: str, rows: Tensor, is_partial: bool = False) -> None:
+        name = f"{self.prefix}{path}:{what}"
+        if name not in self.buffers:  # in the warm-up, which precedes every capture
+            self.buffers[name] = rows.new_zeros(self.most_tokens, rows.shape[1])
+            self.partial_sums |= {name} if is_partial else set()
+        self.buffers[name][: len(rows)].copy_(rows)
+
+    def read(self, count: int) -> dict[str, Tensor]:
+        """Every card must call this. The sums take the CPU's route, so that a faulty collective does not blur them."""
+        from vllm.distributed import get_tp_group
+
+        found = {name: buffer[:count].cpu() for name, buffer in self.buffers.items()}
+        if get_tp_group().world_size > 1:
+            for name in sorted(self.partial_sums):
+                total = found[name].float()
+                torch.distributed.all_reduce(total, group=get_tp_group().cpu_group)
+                found[name] = total.to(found[name].dtype)
+        return found
+
+
+class RecordingWorker(NPUWorker):
+    folder: str | None = None
+    steps = 0
+
+    def load_model(self) -> None:
+        super().load_model()
+        runner, most_tokens = self.model_runner, self.vllm_config.scheduler_config.max_num_batched_tokens
+        self.taps = {MAIN: Taps(runner.model.model, most_tokens)}
+        if runner.speculator:
+            self.taps[MTP] = Taps(runner.speculator.model.model, most_tokens)
+
+    def chosen_paths(self) -> dict[str, bool]:
+        return dataclasses.asdict(self.model_runner.model.paths)
+
+    def set_up_run(self, folder: str | None, graphs: bool) -> None:
+        self.folder = folder
+        for owner in (self.model_runner, self.model_runner.speculator):
+            if manager := getattr(owner, "cudagraph_manager", None):
+                manager._graphs_captured = graphs and bool(manager.graphs)  # with none, it dispatches eagerly
+
+    def execute_model(self, *arguments: Any, **named: Any) -> Any:
+        for taps in self.taps.values():
+            taps.ran_eagerly = False
+        return super().execute_model(*arguments, **named)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        state = self.model_runner.execute_model_state
+        output = super().sample_tokens(grammar_output)  # the MTP head runs in here
+        if self.folder and state:
+            self.steps += 1
+            for part in self.taps:
+                self._write(part, state.input_batch, Path(self.folder) / f"{part}-{self.steps:06}.safetensors")
+        return output
+
+    @torch.inference_mode()
+    def _write(self, part: str, batch: Any, path: Path) -> None:
+        taps, drafter = self.taps[part], self.model_runner.speculator
+        counts = torch.tensor(batch.num_scheduled_tokens.tolist())
+        requests = torch.tensor([int(name.partition("-")[0]) for name in batch.req_ids]).repeat_interleave(counts)
+        rows, positions = torch.arange(len(requests)), batch.positions
+        if part == MTP:  # after a rejection it goes back a few positions, and leaves its last rows unused
+            positions, last_used = drafter.input_buffers.positions, drafter.last_token_indices[: len(counts)].cpu()
+            requests[rows > last_used.repeat_interleave(counts)] = -1
+        found = taps.read(len(rows)) | {
+            "request": requests,
+            "position": positions[: len(rows)].cpu(),
+            "place_in_step": rows - (counts.cumsum(0) - counts).repeat_interleave(counts),
+            "in_graph": torch.full_like(rows, not taps.ran_eagerly),
+        }
+        if self.rank == 0:
+            save_file(found, path)
