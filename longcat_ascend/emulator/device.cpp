@@ -159,6 +159,13 @@ Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, std::option
                      std::optional<at::Layout>, std::optional<at::Device>, std::optional<bool>) {
   return at::detail::empty_strided_generic(size, stride, &device_memory, npu_keys, c10::dtype_or_default(dtype));
 }
+// Pinned memory starts as zeros. Writing them again would make vLLM's token table cost a GiB of RAM.
+Tensor host_zeros(c10::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout> layout,
+                  std::optional<at::Device> device, std::optional<bool> pinned) {
+  Tensor tensor = at::detail::empty_cpu(size, dtype, layout, device, pinned, std::nullopt);
+  if (!pinned.value_or(false) && tensor.nbytes()) memset(tensor.data_ptr(), 0, tensor.nbytes());
+  return tensor;
+}
 void metadata_only(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
 }
@@ -264,6 +271,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
                      "set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor", "is_set_to"})
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&metadata_only>());
 }
+
+TORCH_LIBRARY_IMPL(aten, CPU, m) { m.impl("zeros", host_zeros); }
 
 TORCH_LIBRARY(npu_emulator, m) {
   c10::SetAllocator(NPU, &device_memory);

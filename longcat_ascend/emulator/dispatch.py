@@ -167,7 +167,9 @@ def _launch(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         work: Callable[[], None] = _nothing
         if skipped or streams.capture:
             results = call.allocate_results()
-            if not skipped:
+            if skipped:
+                shapes_only.stand_in_for(_tensors(results))
+            else:
                 work = functools.partial(call.compute_into, _tensors(results))
         else:
             results = call.compute()

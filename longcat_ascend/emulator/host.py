@@ -1,16 +1,19 @@
 """Make an ordinary computer pass for an Ascend host, without changing an installed file."""
 
 import functools
-import socket
+import gc
 import sys
 import types
 from typing import Any
 
 import torch
 
+from longcat_ascend.emulator import loopback, native, shapes_only
 from longcat_ascend.emulator.build import cache_folder
 from longcat_ascend.emulator.modules import after_import, invent, placeholders
 from longcat_ascend.emulator.native import SETTINGS
+
+_SMALLEST_CARD = 29 << 30  # what torch sees of a 32 GB card
 
 # Native libraries. vllm-ascend's ops are in ops/; it copes with vLLM's CUDA ones being absent, not with their failing.
 sys.modules["vllm_ascend.vllm_ascend_C"] = types.ModuleType("vllm_ascend.vllm_ascend_C")
@@ -31,9 +34,10 @@ def _declare_torchvision_ops(extension: Any) -> None:
 
 @after_import("triton")
 def _interpret_triton(triton: Any) -> None:
-    from longcat_ascend.emulator import triton_interpreter, triton_kernels
+    from longcat_ascend.emulator import triton_interpreter, triton_kernels, triton_shortcuts
 
     triton_interpreter.install()
+    triton_shortcuts.install()
     triton_kernels.install()
 
 
@@ -68,21 +72,35 @@ def _warm_up_with_few_requests(warmup: Any) -> None:
 
 
 @after_import("vllm.v1.worker.gpu.model_runner")
-def _measure_the_sampler_without_sampling(model_runner: Any) -> None:
-    """This run only measures memory, which Triton kernels never allocate."""
+def _measure_memory_without_computing(model_runner: Any) -> None:
+    """The profile run is the largest batch possible, and only its allocations matter. Triton kernels make none."""
     from longcat_ascend.emulator import triton_kernels
 
     runner = model_runner.GPUModelRunner
+    runner.profile_run = shapes_only.temporarily()(runner.profile_run)
     runner._dummy_sampler_run = triton_kernels.skipped()(runner._dummy_sampler_run)
 
 
-_bind = socket.socket.bind
+@after_import("vllm_ascend.worker.worker")
+def _fit_the_cache_to_a_device_smaller_than_any_card(worker_module: Any) -> None:
+    """vLLM trusts the share of memory that it leaves alone to hold the runner's own buffers, a GiB at a 1M context."""
+    measure = worker_module.NPUWorker.determine_available_memory
+
+    def available(worker: Any) -> int:
+        planned = measure(worker)
+        if SETTINGS.memory_bytes >= _SMALLEST_CARD or worker.cache_config.kv_cache_memory_bytes:
+            return planned
+        return min(planned, int(0.95 * (SETTINGS.memory_bytes - native.peak())))
+
+    worker_module.NPUWorker.determine_available_memory = available
 
 
-def _bind_to_loopback_by_default(self: socket.socket, address: Any) -> None:
-    if self.family == socket.AF_INET and address[0] == "":
-        address = ("127.0.0.1", address[1])
-    _bind(self, address)
+@after_import("vllm_ascend.worker.worker")
+@after_import("vllm_ascend.worker.v2.model_runner")
+def _spare_the_collector_the_imports(module: Any) -> None:
+    """vLLM collects garbage a dozen times as it starts, each time through the millions of objects of its imports."""
+    gc.freeze()
 
 
-socket.socket.bind = _bind_to_loopback_by_default  # type: ignore[method-assign]
+gc.set_threshold(50_000)  # and Python would, every 700 objects
+loopback.install()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 Adjustment = Callable[[Any], None]
-_adjustments: dict[str, Adjustment] = {}
+_adjustments: dict[str, list[Adjustment]] = {}
 
 
 def invent(name: str, **attributes: Any) -> types.ModuleType:
@@ -39,13 +39,14 @@ def placeholders(owner: str, prefixes: tuple[str, ...] = ("",)) -> Callable[[str
     return lookup
 
 
-def after_import(name: str) -> Callable[[Adjustment], None]:
+def after_import(name: str) -> Callable[[Adjustment], Adjustment]:
     """Decorate a function to be called with the module `name`, should that ever be imported."""
 
-    def register(adjustment: Adjustment) -> None:
-        _adjustments[name] = adjustment
+    def register(adjustment: Adjustment) -> Adjustment:
+        _adjustments.setdefault(name, []).append(adjustment)
         if name in sys.modules:
             adjustment(sys.modules[name])
+        return adjustment
 
     return register
 
@@ -53,7 +54,8 @@ def after_import(name: str) -> Callable[[Adjustment], None]:
 class _AdjustingLoader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: types.ModuleType) -> None:
         super().exec_module(module)
-        _adjustments[self.name](module)
+        for adjustment in _adjustments[self.name]:
+            adjustment(module)
 
 
 class _Finder(importlib.abc.MetaPathFinder):

@@ -1,9 +1,6 @@
-"""Make the interpreter of PyPI's triton pass for triton-ascend: repair it, speed it up, and add Ascend's dialect."""
+"""Make the interpreter of PyPI's triton pass for triton-ascend: repair it, and add Ascend's dialect."""
 
-import dataclasses
-import functools
 import types
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -19,13 +16,12 @@ from longcat_ascend.emulator import npu
 from longcat_ascend.emulator.modules import invent, placeholders
 
 Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-_cast, _patch_language, _numpy_dtype = Builder.cast_impl, interpreter._patch_lang, interpreter._get_np_dtype
+_cast = Builder.cast_impl
 
 
 def install() -> None:
     _pose_as_ascend()
     _repair()
-    _speed_up()
 
 
 def _pose_as_ascend() -> None:
@@ -50,7 +46,6 @@ def _repair() -> None:
     Builder.binary_op, Builder.cast_impl = _binary_op, _cast_impl
     Builder.get_bf16 = lambda builder, value: _to_bfloat16(np.array([value]))
     libdevice.log1p, libdevice.isnan = _elementwise(np.log1p), lambda x: x != x
-    warnings.filterwarnings("ignore", module=interpreter.__name__)  # overflow and NaN in lanes that are masked off
 
 
 def _widen(x: Any) -> Any:
@@ -78,21 +73,3 @@ def _cast_impl(builder: Any, x: Any, to: Any) -> Any:
 
 def _elementwise(function: Callable) -> Callable:
     return lambda x: tl.tensor(Handle(function(x.handle.data), x.handle.dtype), x.type)
-
-
-def _speed_up() -> None:
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # its verdict is never read
-    Handle.__post_init__ = lambda handle: None
-    by_name = {name: _numpy_dtype(tl.dtype(name)) for name in tl.dtype.SINT_TYPES + tl.dtype.UINT_TYPES + ["fp32"]}
-    interpreter._get_np_dtype = lambda dtype: by_name[dtype.name] if dtype.name in by_name else _numpy_dtype(dtype)
-    interpreter._patch_lang = _patch_language_for_good
-    interpreter.GridExecutor._init_args_hst = lambda executor, args, kwargs: (args, kwargs)  # already on the host
-    interpreter.GridExecutor._restore_args_dev = lambda executor, *copies: None
-
-
-@functools.cache
-def _patch_language_for_good(function: Callable) -> Any:
-    """Nothing is ever compiled here, so triton.language need not be restored and patched again for each call."""
-    _patch_language(function)
-    return interpreter._LangPatchScope()

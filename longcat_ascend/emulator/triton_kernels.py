@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from longcat_ascend.emulator import native, ordering
+from longcat_ascend.emulator import native, ordering, shapes_only
 from longcat_ascend.emulator.launch import Launch, Named, host_argument
 
 _interpret = interpreter.InterpretedFunction.run
@@ -62,7 +62,10 @@ def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> 
 
     def work() -> list[ordering.Access]:
         _traffic.set(traffic := _Traffic(name, tensors))
-        _interpret(kernel, grid=grid, warmup=False, **arguments)
+        if shapes_only.skips_triton(kernel.fn.__module__, tensors):
+            return []
+        with np.errstate(all="ignore"):  # lanes that are masked off overflow and divide by zero
+            _interpret(kernel, grid=grid, warmup=False, **arguments)
         scalars.update(traffic.bytes)
         return traffic.accesses()
 
