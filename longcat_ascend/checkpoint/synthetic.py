@@ -26,7 +26,7 @@ def write_random(folder: str | Path, preset: str = "small", seed: int = 0, **con
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     for plan in plans:
-        tensors = {name: _random_tensor(name, specs[name], generator) for name in plan.offsets}
+        tensors = {name: random_tensor(name, specs[name], generator) for name in plan.offsets}
         save_file(tensors, folder / plan.file, metadata={"format": "pt"})
     write_json(folder / INDEX_FILE, index_of(plans))
     write_json(folder / CONFIG_FILE, raw)
@@ -50,7 +50,7 @@ def write_sparse(folder: str | Path, config_dict: dict[str, Any], quantized: boo
     return folder
 
 
-def _random_tensor(name: str, spec: TensorSpec, generator: numpy.random.Generator) -> torch.Tensor:
+def random_tensor(name: str, spec: TensorSpec, generator: numpy.random.Generator) -> torch.Tensor:
     """Activations stay near 1 and gains differ from 1. With the usual 0.02, most mistakes would not show."""
     mean = 0.0
     if name.endswith("correction_bias"):
