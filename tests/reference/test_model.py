@@ -95,5 +95,5 @@ def test_the_moe_follows_a_given_routing(folder):
 
 def test_large_products_equal_torchs_own():
     generator = torch.Generator().manual_seed(0)
-    x, weight = torch.randn(64, 2048, generator=generator)[:, ::2], torch.randn(2048, 1024, generator=generator)
+    x, weight = torch.randn(1024, 2048, generator=generator)[:, ::2], torch.randn(2048, 1024, generator=generator)
     torch.testing.assert_close(matmul.linear(x, weight), x @ weight.T, rtol=0, atol=1e-3)
