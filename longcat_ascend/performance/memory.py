@@ -13,7 +13,7 @@ from longcat_ascend.model.limits import LATENT_TILE, PAGE
 USEFUL_CONTEXT = 262_144
 TABLES = "n-gram tables"
 _RUNTIME_SHARE = 0.01  # a guess at what CANN and HCCL take outside torch's allocator
-_SAMPLER_BYTES_PER_LOGIT = 32
+_SAMPLER_BYTES_PER_LOGIT = 10  # bfloat16 logits and two float32 copies
 
 # The first pattern that matches a tensor's name gives its part.
 _PARTS = {
@@ -92,7 +92,7 @@ def activations(setup: Setup) -> int:
     """The peak of vLLM's measuring run: a full step through the experts, or sampling for every request."""
     config, row = setup.config, setup.config.hidden_size * setup.float_bytes
     tokens = setup.most_tokens * setup.replicas
-    experts = tokens * (3 * config.moe_topk + 4) * row
+    experts = tokens * (3 * config.moe_topk + 6) * row  # three rows for each choice, and the layer's hidden states
     sampler = min(setup.most_requests, setup.most_tokens) * config.vocab_size * _SAMPLER_BYTES_PER_LOGIT
     return max(experts, sampler + setup.most_tokens * row)
 
