@@ -7,10 +7,9 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from longcat_ascend import versions
 from longcat_ascend.doctor.finding import GIB, Finding, Status
+from longcat_ascend.host_memory import available_bytes
 
 _CONTROL_NODES = ("davinci_manager", "devmm_svm", "hisi_hdc")
 _SHARED_MEMORY_NEEDED = GIB // 4  # vLLM's queues between ranks take 160 MiB and up; Docker's default is 64 MiB
@@ -92,11 +91,7 @@ def check_shared_memory(root: Path) -> Finding:
 
 def check_host_memory(root: Path, table_bytes: int) -> Finding:
     """`table_bytes` is the size of the n-gram tables, which may be kept in host memory."""
-    available = psutil.virtual_memory().available
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # the container's limit, in cgroup v2 and v1
-        file = root / "sys/fs/cgroup" / name
-        if file.is_file() and (limit := file.read_text().strip()).isdigit():
-            available = min(available, int(limit))
+    available = available_bytes(root)
     detail = f"{available / GIB:.1f} GiB available"
     placement = os.environ.get("LONGCAT_ASCEND_NGRAM_TABLES", "auto")
     if available >= table_bytes or placement == "device":
