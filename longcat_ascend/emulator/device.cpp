@@ -21,7 +21,7 @@ constexpr int POISON = 0xFF;  // NaN or -1, so that a read of torch.empty shows
 constexpr int SIDE_STREAMS = 32;
 
 int64_t device_count, capacity, allocated, peak;
-bool poisoning;
+bool poisoning, capturing;
 c10::DeviceIndex current_index;
 thread_local c10::StreamId current_stream;
 c10::Device current_device() { return {NPU, current_index}; }
@@ -52,7 +52,8 @@ uintptr_t end_of(const Ranges& ranges, uintptr_t address) {
 // ---- Host memory that costs no RAM until it is written ----
 
 char* map_zeros(void* at, size_t size) {
-  void* start = mmap(at, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0), -1, 0);
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0);
+  void* start = mmap(at, size, PROT_READ | PROT_WRITE, flags, -1, 0);
   TORCH_CHECK(start != MAP_FAILED, "the host refused to map ", size, " bytes for the emulated NPU");
   return static_cast<char*>(start);
 }
@@ -95,6 +96,7 @@ struct Block {
   const c10::Storage host;
   const void* const start = host.data();
   const int64_t charge = (host.nbytes() + GRANULE - 1) / GRANULE * GRANULE;
+  const bool in_graph_pool = capturing;
 
   explicit Block(c10::Storage storage) : host(std::move(storage)) {
     std::lock_guard hold(lock);
@@ -138,9 +140,11 @@ Tensor laid_out_like(const Tensor& model, c10::Storage storage, c10::DispatchKey
   return tensor;
 }
 
+const Block* block_of(const Tensor& tensor) { return tensor.storage().data_ptr().cast_context<Block>(release_block); }
+
 // The same bytes as a CPU tensor. All aliases of one allocation share one storage object.
 Tensor host_alias(const Tensor& tensor) {
-  auto* block = tensor.storage().data_ptr().cast_context<Block>(release_block);
+  auto* block = block_of(tensor);
   return laid_out_like(tensor, block ? block->host : tensor.storage(), c10::DispatchKey::CPU);
 }
 
@@ -235,7 +239,9 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
   bool isPinnedPtr(const void* p) const override { return end_of(pinned_ranges, uintptr_t(p)); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_memory; }
-  const at::Generator& getDefaultGenerator(c10::DeviceIndex) const override { return at::detail::getDefaultCPUGenerator(); }
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex) const override {
+    return at::detail::getDefaultCPUGenerator();
+  }
   at::Generator getNewGenerator(c10::DeviceIndex) const override { return at::detail::createCPUGenerator(); }
 };
 }  // namespace
@@ -289,6 +295,8 @@ TORCH_LIBRARY(npu_emulator, m) {
   m.def("adopt", adopt);
   m.def("zero_lazily", zero_lazily);
   m.def("current_stream", []() -> int64_t { return current_stream; });
+  m.def("set_capturing", [](bool value) { capturing = value; });
+  m.def("outside_graph_pool", [](const Tensor& tensor) { return tensor.numel() && !block_of(tensor)->in_graph_pool; });
   m.def("allocated", [] { return allocated; });
   m.def("peak", [] { return peak; });
   m.def("reset_peak", [] { peak = allocated; });

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from longcat_ascend.emulator import formats, native, ordering, shapes_only, streams
+from longcat_ascend.emulator import formats, lifetimes, native, ordering, shapes_only, streams
 from longcat_ascend.emulator.launch import Launch, Named, host_argument
 
 aten = torch.ops.aten
@@ -193,7 +193,7 @@ def _copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
             streams.host_sync(f"blocking {name}")
         elif crosses and not (source if source.is_cpu else target).is_pinned():
             streams.host_sync(f"pageable {name}")
-        read, written = native.host_alias(source), native.host_alias(target)
+        read, written = (native.host_alias(t) if t.is_cpu else host_argument(name, "", t) for t in (source, target))
         read.expand_as(written)  # refuses unequal shapes even when nothing is copied now
         inputs, outputs = [("src", read)], [("self", written)]
 
@@ -209,6 +209,6 @@ def _copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
 _fallback, _aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 _fallback.fallback(_launch, "PrivateUse1")
 _aten.impl("_copy_from", _copy, "PrivateUse1")
-_aten.impl("record_stream", lambda tensor, stream: None, "PrivateUse1")
+_aten.impl("record_stream", lifetimes.record_stream, "PrivateUse1")
 for _op in _WHOLE:
     _aten.impl(_op, functools.partial(_launch, _op), "PrivateUse1")

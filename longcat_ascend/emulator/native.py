@@ -20,3 +20,5 @@ allocated = _ops.allocated.default
 peak = _ops.peak.default
 reset_peak = _ops.reset_peak.default
 reachable_until = _ops.reachable_until.default
+set_capturing = _ops.set_capturing.default
+outside_graph_pool = _ops.outside_graph_pool.default

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 
 STREAMS = 33  # the default stream and device.cpp's pool
-_REMEMBERED = 64  # accesses of one stream to one allocation, past which finished ones are dropped
 
 Clock = list[int]
 clocks: list[Clock] = [[0] * STREAMS for _ in range(STREAMS)]
@@ -21,6 +20,12 @@ class Access(NamedTuple):
     start: int
     end: int
     writes: bool
+
+
+class _Uses(dict[tuple[int, int, bool], tuple[int, str]]):
+    """One stream's uses of one allocation: for each start, end and whether written, the last tick and kernel."""
+
+    latest = 0
 
 
 def access(host: torch.Tensor, writes: bool) -> Access:
@@ -48,23 +53,31 @@ def host_waits_for_all() -> None:
     _finished[:] = (clock[stream] for stream, clock in enumerate(clocks))
 
 
+def is_after(stream: int, other: int, tick: int) -> bool:
+    """Whether the next launch on `stream` is sure to run after launch number `tick` of `other`."""
+    return tick <= clocks[stream][other] or tick <= _finished[other]
+
+
 def check(name: str, stream: int, accesses: Iterable[Access]) -> None:
     """Count one launch, and fail if it shares memory with unordered work of another stream and either one writes."""
     clock = clocks[stream]
     clock[stream] += 1
     for memory, start, end, writes in accesses:
         history = vars(memory).setdefault("accesses", {})
-        for other, earlier in history.items():
-            if other == stream:
-                continue
-            ordered = max(clock[other], _finished[other])
-            for (their_start, their_end, wrote), (tick, their_name) in earlier.items():
-                if tick > ordered and (writes or wrote) and max(start, their_start) < min(end, their_end):
-                    raise RuntimeError(
-                        f"missing wait between NPU streams: {name} on stream {stream} {'writes' if writes else 'reads'}"
-                        f" memory that {their_name} on stream {other} may still be {'writing' if wrote else 'reading'}"
-                    )
-        own = history.setdefault(stream, {})
+        for other in list(history):
+            if history[other].latest <= _finished[other]:
+                del history[other]
+            elif history[other].latest > clock[other]:
+                _refuse_conflicts(name, stream, Access(memory, start, end, writes), other, history[other])
+        own = history.setdefault(stream, _Uses())
+        own.latest = clock[stream]
         own[start, end, writes] = clock[stream], name
-        if len(own) % _REMEMBERED == 0:
-            history[stream] = {span: last for span, last in own.items() if last[0] > _finished[stream]}
+
+
+def _refuse_conflicts(name: str, stream: int, mine: Access, other: int, theirs: _Uses) -> None:
+    for (start, end, wrote), (tick, kernel) in theirs.items():
+        if (mine.writes or wrote) and max(mine.start, start) < min(mine.end, end) and not is_after(stream, other, tick):
+            raise RuntimeError(
+                f"missing wait between NPU streams: {name} on stream {stream} {'writes' if mine.writes else 'reads'} "
+                f"memory that {kernel} on stream {other} may still be {'writing' if wrote else 'reading'}"
+            )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from longcat_ascend.emulator import native, ordering, trace
+from longcat_ascend.emulator import lifetimes, native, ordering, trace
 
 Step = Callable[[int, bool], None]  # called with its stream, and whether a graph is being replayed
 
@@ -17,6 +17,7 @@ class Capture:
     streams: set[int]
     first_event: int
     steps: list[tuple[int, Step]] = field(default_factory=list)
+    inputs: dict[lifetimes.Memory, str] = field(default_factory=dict)  # allocated outside captures; by a kernel
     peak_bytes: int = 0
 
 
@@ -34,6 +35,7 @@ def begin_capture() -> None:
         raise RuntimeError("NPU graphs must be captured on a non-default stream")
     ordering.host_waits_for_all()
     capture = Capture(stream, {stream}, next(_event_numbers))
+    native.set_capturing(True)
 
 
 def end_capture() -> Capture:
@@ -41,6 +43,7 @@ def end_capture() -> Capture:
     if not capture:
         raise RuntimeError("no NPU graph capture is under way")
     ended, capture = capture, None
+    native.set_capturing(False)
     joined = ordering.now(ended.origin)
     ordering.host_waits_for_all()  # none of it ran
     if loose := [stream for stream in ended.streams if joined[stream] < ordering.clocks[stream][stream]]:
@@ -62,6 +65,7 @@ def add_to_capture(name: str, stream: int, step: Step) -> None:
 def replay(captured: Capture) -> None:
     if capture:
         raise RuntimeError("an NPU graph cannot be replayed during a capture")
+    lifetimes.check_graph_inputs(captured.inputs)
     current = native.current_stream()
     _emit("replay", "graph", current)
     swapped = {captured.origin: current, current: captured.origin}
