@@ -3,8 +3,10 @@ ARG BASE_IMAGE=quay.io/ascend/vllm-ascend:v0.35.0rc1
 FROM ${BASE_IMAGE}
 
 COPY . /opt/longcat-ascend
-# The base image has all that we need, so the build fetches nothing and cannot replace torch, torch_npu or vllm.
-RUN python3 -m pip install --no-cache-dir --no-index --no-deps --no-build-isolation /opt/longcat-ascend
+# With --no-deps, pip cannot replace the image's torch, torch_npu or vllm. The first way needs no internet; the second
+# is for a base image whose setuptools is too old, and fetches a newer one for the build alone.
+RUN python3 -m pip install --no-cache-dir --no-deps --no-index --no-build-isolation /opt/longcat-ascend \
+    || python3 -m pip install --no-cache-dir --no-deps /opt/longcat-ascend
 
 ENV VLLM_NO_USAGE_STATS=1
 EXPOSE 8000

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import requests
 import torch
@@ -78,7 +79,7 @@ class Client:
             "return_tokens_as_token_ids": True,
         }
         answer = Answer()
-        for line in self._post("/v1/chat/completions", request).iter_lines(chunk_size=None):
+        for line in self._post("/v1/chat/completions", request).iter_lines():
             if line.startswith(b"data: {"):
                 chunk = json.loads(line.removeprefix(b"data: "))
                 if "error" in chunk:
@@ -100,7 +101,7 @@ class Client:
         """Each fused op, its launches, and how many of those were replayed from a graph."""
         return self._post("/collective_rpc", {"method": "stop_counting"}).json()["results"][0]
 
-    def _post(self, route: str, body: object) -> requests.Response:
+    def _post(self, route: str, body: dict[str, Any]) -> requests.Response:
         response = self.session.post(self.url + route, json=body, stream=True, timeout=600)
         response.raise_for_status()
         return response

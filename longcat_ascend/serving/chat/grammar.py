@@ -17,7 +17,7 @@ def _value(schema: Any, root: dict[str, Any]) -> Any:
     """Strings are written bare, and everything else as JSON."""
     if not isinstance(schema, dict):
         return formats.AnyTextFormat(excludes=[VALUE_END])
-    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+    definitions: dict[str, Any] = {key: root[key] for key in ("$defs", "definitions") if key in root}
     if "$ref" in schema:
         section, _, name = schema["$ref"].removeprefix("#/").partition("/")
         # Followed one step only, since a definition may refer to itself.

@@ -41,7 +41,7 @@ def _typed(call: Call, tools: Any) -> ToolCall:
     return ToolCall(function=FunctionCall(name=call.name, arguments=json.dumps(arguments, ensure_ascii=False)))
 
 
-def _text_and_calls(items: list[str | Call], tools: Any) -> tuple[str | None, list[ToolCall]]:
+def _text_and_calls(items: Sequence[str | Call], tools: Any) -> tuple[str | None, list[ToolCall]]:
     text = "".join(item for item in items if isinstance(item, str))
     return text or None, [_typed(item, tools) for item in items if isinstance(item, Call)]
 
@@ -82,7 +82,7 @@ class LongcatToolParser(ToolParser):
     def finish_streaming(self) -> DeltaMessage | None:
         return self._delta(self._reader.feed("", last=True), self.tools)
 
-    def _delta(self, items: list[str | Call], tools: Any) -> DeltaMessage | None:
+    def _delta(self, items: Sequence[str | Call], tools: Any) -> DeltaMessage | None:
         text, calls = _text_and_calls(items, tools)
         if not calls:
             return DeltaMessage(content=text) if text else None
