@@ -1,0 +1,77 @@
+"""A vLLM executor that runs the first rank of a tensor-parallel engine alone, and labels what it launches.
+
+With shapes only, no rank needs another's data, so eight devices cost one process. The first rank does the most.
+"""
+
+import inspect
+from typing import Any
+from unittest.mock import patch
+
+import torch.distributed as dist
+from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore  # importing it registers the "fake" backend
+from vllm.distributed import parallel_state
+from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+from vllm.v1.executor.uniproc_executor import AsyncOutputFuture, UniProcExecutor
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from longcat_ascend.emulator import trace
+from longcat_ascend.performance import shortcuts
+from longcat_ascend.performance.work import OUTPUT_WAIT
+
+_RUNNER_PHASES = {"execute_model": "vllm.inputs", "sample_tokens": "vllm.sampling"}
+
+
+class LoneRank(UniProcExecutor):
+    def _init_executor(self) -> None:
+        _pretend_other_ranks(self.parallel_config.world_size)
+        with trace.record() as self.loading, patch.object(WorkerWrapperBase, "load_model", _load_model, create=True):
+            super()._init_executor()
+        runner = self.driver_worker.worker.model_runner
+        for method, name in _RUNNER_PHASES.items():
+            _label(runner, method, name)
+        _label(AsyncOutputFuture, "result", OUTPUT_WAIT)
+        _label_model(runner.model, "")
+        if runner.speculator:
+            _label(runner.speculator, "propose", "vllm.drafting")
+            _label_model(runner.speculator.model, "draft.")
+        _label_our_hooks()
+
+
+def _load_model(wrapper: WorkerWrapperBase) -> None:
+    shortcuts.take()  # only now can the model be imported
+    wrapper.worker.load_model()
+
+
+def _pretend_other_ranks(count: int) -> None:
+    new_group = dist.new_group
+
+    def without_peers(ranks: Any = None, *arguments: Any, backend: Any = None, **options: Any) -> Any:
+        return new_group(ranks, *arguments, backend="fake" if backend == "gloo" else backend, **options)
+
+    dist.init_process_group("hccl", store=FakeStore(), rank=0, world_size=count)
+    dist.new_group = without_peers
+    parallel_state.in_the_same_node_as = lambda group, source_rank=0: [True] * dist.get_world_size(group)
+    MessageQueue.create_from_process_group = lambda *arguments, **options: None
+
+
+def _label(owner: Any, method: str, name: str) -> None:
+    setattr(owner, method, trace.label(name)(getattr(owner, method)))
+
+
+def _label_model(model: nn.Module, prefix: str) -> None:
+    for name, module in model.named_modules():
+        _label(module, "forward", prefix + (name or "model"))
+    _label(model, "compute_logits", f"{prefix}head")
+    _label(model, "embed_input_ids", f"{prefix}model.embed_tokens")
+
+
+def _label_our_hooks() -> None:
+    """Whatever else of ours vLLM calls in a step."""
+    from longcat_ascend.model.cache import BatchBuilder
+    from longcat_ascend.serving.history import LongcatModelState, TokenHistory
+
+    for owner, name in ((BatchBuilder, "batch"), (LongcatModelState, "state"), (TokenHistory, "history")):
+        for method, value in list(vars(owner).items()):
+            if inspect.isfunction(value):
+                _label(owner, method, name)

@@ -1,0 +1,38 @@
+"""What the traced engine is spared. None of it changes a launch in a step."""
+
+import math
+import mmap
+from typing import Any
+
+import torch
+
+from longcat_ascend.emulator import shapes_only, triton_kernels
+
+_MAP_NORESERVE = 0x4000
+
+
+def take() -> None:
+    from longcat_ascend.model import host_tables, probes
+
+    probes.confirmed = lambda source: source  # it compares float results, and none are computed
+    host_tables.shared_bytes = _unfilled
+    triton_kernels._interpret = _first_program
+
+
+def _unfilled(identity: str, size: int, fill: Any) -> memoryview:
+    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE))
+
+
+_interpret = triton_kernels._interpret
+
+
+def _first_program(kernel: Any, grid: Any, warmup: bool, **arguments: Any) -> None:
+    """A kernel that tiles the logits or the hidden states finds zeros in every tile. One stands for them all."""
+    tensors = [(name, value) for name, value in arguments.items() if torch.is_tensor(value)]
+    if callable(grid) or len(grid) == 1 or not shapes_only.skips_data(tensors):
+        _interpret(kernel, grid=grid, warmup=warmup, **arguments)
+        return
+    _interpret(kernel, grid=(1,) * len(grid), warmup=warmup, **arguments)
+    moved = triton_kernels._traffic.get().bytes
+    for direction in moved:
+        moved[direction] *= math.prod(grid)
