@@ -30,7 +30,7 @@ class Driver:
         if cards is None:
             cards = max(count for count in range(1, present + 1) if _divides(config, count, expert_parallel))
         is_emulated = emulator.active()
-        cann = None if is_emulated else torch_npu.npu.utils.get_cann_version("CANN")
+        cann = None if is_emulated else torch_npu.utils.get_cann_version()
         packages = {name: versions.installed(name) for name in (*versions.ENGINE, "torch-npu", "triton-ascend")}
         device = torch_npu.npu.get_device_name(0)
         return {"device": device, "devices": cards, "emulated": is_emulated, "versions": packages | {"CANN": cann}}

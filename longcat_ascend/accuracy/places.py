@@ -7,6 +7,7 @@ from longcat_ascend.accuracy.scores import Answer
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.comparison import Measure
 
+_FEWEST_TO_CLEAR = 8  # fewer sound tokens than this may be luck
 _SUSPECTS = {
     "embedding": "the n-gram hash, tables or projections",
     "self_attn": "its weights, rope, the LoRA scales or the cache",
@@ -44,4 +45,4 @@ class Places:
 
     def _are_sound(self, measure: Measure, rows: torch.Tensor) -> bool:
         subgroups = (rows, *(rows & group for group in self._groups.values()))
-        return bool(rows.any()) and max(map(measure.excess, subgroups)) <= 1
+        return int(rows.sum()) >= _FEWEST_TO_CLEAR and max(map(measure.excess, subgroups)) <= 1

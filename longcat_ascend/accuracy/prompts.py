@@ -15,9 +15,7 @@ ENGLISH, CHINESE, QUESTION = "English", "Chinese", "question"
 QUESTION_TEXT = "Question: What is the capital of France?\nAnswer:"
 MOST_PROMPTS, MOST_TOKENS, _MOST_BYTES = 32, 8192, 1 << 20
 _RUN = 16  # tokens of text that the long prompt keeps together
-_FORMS = (
-    'Each line must be a JSON string, a list of token ids, or an object with "prompt", "text" or "prompt_token_ids"'
-)
+_FORMS = 'A line must be a JSON string, a list of token ids, or an object with "prompt", "text" or "prompt_token_ids"'
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,9 @@ class Server:
         if not (key.isascii() and key.isprintable()):  # else requests would print it in its error
             raise UserError("VLLM_API_KEY holds a character that a header cannot carry. Correct it.")
         self.url, self._session = url.rstrip("/").removesuffix("/v1"), session(key)
+        response = self._ask("/v1/models")
         try:
-            model = self._ask("/v1/models").json()["data"][0]
+            model = response.json()["data"][0]
             self.model, limit = model["id"], model.get("max_model_len") or longest
         except (ValueError, LookupError, TypeError) as error:
             raise UserError(f"{self.url}/v1/models names no model. Give the address of `vllm serve`.") from error

@@ -16,7 +16,7 @@ from longcat_ascend.quantize.int8 import quantize_rows
 from longcat_ascend.reference.model import Block, Indexer, Model
 from longcat_ascend.reference.weights import Weights
 
-_LATENT_TILE = 128
+_LATENT_TILE = 128  # values of an int8 latent that share a scale
 
 
 @dataclass(frozen=True)

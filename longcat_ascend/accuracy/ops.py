@@ -1,0 +1,66 @@
+"""Level 1: the start-up guard's trials on every path and in every precision, with each fused op in them shadowed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import vllm_ascend.ops  # noqa: F401  # entered from our model, its modules import each other in a circle
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm_ascend.utils import enable_custom_op
+
+from longcat_ascend.accuracy.findings import OPS, Finding
+from longcat_ascend.accuracy.shadow import Shadow
+from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.comparison import Measure, Precision
+from longcat_ascend.model.paths import Paths
+from longcat_ascend.model.probes.rig import Setup
+from longcat_ascend.model.probes.trials import EVERY, Trial, switches
+
+
+def try_ops(options: dict[str, Any], config: LongcatConfig, chosen: Precision) -> list[Finding]:
+    """On the first device, before an engine starts."""
+    vllm_config = EngineArgs(**options).create_engine_config()
+    torch.npu.set_device(0)
+    torch.npu.config.allow_internal_format = True  # as vllm-ascend's workers do
+    enable_custom_op()
+    device, cards = torch.device("npu", 0), options["tensor_parallel_size"]
+    setup = Setup(config, device, chosen, Paths.fastest(config), cards, thorough=True)
+    findings: dict[tuple[str, bool], Finding] = {}
+    with set_current_vllm_config(vllm_config):
+        for precision in dict.fromkeys([chosen, Precision(chosen.dtype), Precision(chosen.dtype, True, True, True)]):
+            for trial in EVERY:
+                for found in _on_every_path(trial, replace(setup, precision=precision), precision == chosen):
+                    key = found.aspect, found.in_use
+                    findings[key] = max(findings.get(key, found), found, key=lambda finding: finding.excess)
+    torch.npu.empty_cache()
+    return [found for found in findings.values() if found.in_use or (found.aspect, True) not in findings]
+
+
+def _on_every_path(trial: Trial, setup: Setup, is_chosen: bool) -> Iterator[Finding]:
+    tried = []
+    for paths in trial.alternatives(setup.paths):
+        with Shadow(trial.block, setup.precision) as shadow:
+            outcome = trial.attempt(replace(setup, paths=paths))
+        tried.append((paths, outcome, shadow.measures))
+    sound = (paths for paths, outcome, ops in tried if not outcome.fault and all(op.excess() <= 1 for op in ops))
+    way_out = next((switches(setup.paths, paths) for paths in sound), None)
+    cure = {None: "; no other path avoids it", "": ""}.get(way_out, f"; set {way_out}")
+    for paths, (measures, fault), ops in tried:
+        in_use, switched = is_chosen and paths == setup.paths, switches(setup.paths, paths)
+        for op in ops:
+            symptom = f" ({op.symptom})" if op.symptom else ""
+            yield _finding(op, f"{op.aspect} differs from its CPU definition{symptom}{cure}", in_use)
+        name = f"trial of {trial.name} ({'; '.join(filter(None, (str(setup.precision), switched)))})"
+        if measures:
+            yield _finding(replace(max(measures, key=Measure.excess), aspect=name), fault + cure, in_use)
+        elif fault:
+            yield Finding(
+                OPS, trial.block, name, torch.inf, torch.inf, setup.precision.least_noise, fault + cure, in_use
+            )
+
+
+def _finding(measure: Measure, cause: str, in_use: bool) -> Finding:
+    excess, error, noise = measure.excess(), float(measure.errors.mean()), float(measure.noise.mean())
+    return Finding(OPS, measure.block, measure.aspect, excess, error, noise, cause if excess > 1 else "", in_use)

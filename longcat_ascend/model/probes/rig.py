@@ -1,0 +1,139 @@
+"""What one block needs to run outside an engine: seeded weights, caches, and steps like the runner's."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy
+import torch
+from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
+
+from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.checkpoint.layout import is_int8_in_w8a8, tensor_specs
+from longcat_ascend.checkpoint.reader import Checkpoint
+from longcat_ascend.checkpoint.synthetic import random_tensor
+from longcat_ascend.comparison import Judge, Measure, Precision
+from longcat_ascend.model.cache import Batch, PagedCache
+from longcat_ascend.model.limits import PAGE
+from longcat_ascend.model.parallel import Share
+from longcat_ascend.model.paths import Paths
+from longcat_ascend.model.source import Source
+from longcat_ascend.model.step import Step, StepPlanner
+from longcat_ascend.quantize.int8 import quantize_rows
+
+Built = TypeVar("Built", bound=nn.Module)
+_DECODED = 4  # tokens of each request in the second step, as with three drafts
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: LongcatConfig
+    device: torch.device
+    precision: Precision
+    paths: Paths
+    cards: int = 1
+    thorough: bool = False  # for `check`, which may take seconds
+
+
+class SeededCheckpoint(Checkpoint):
+    """Draws each tensor when it is first asked for."""
+
+    def __init__(self, config: LongcatConfig, quantized: bool) -> None:
+        self.config, self.quantized, self.stored = config, quantized, {}
+        self._specs, self._drawn = tensor_specs(config), dict[str, Tensor]()
+
+    def is_quantized(self, module: str) -> bool:
+        return self.quantized and is_int8_in_w8a8(f"{module}.weight")
+
+    def tensor(self, name: str) -> Tensor:
+        weight = name.removesuffix("_scale")
+        if weight not in self._drawn:
+            drawn = random_tensor(weight, self._specs[weight], numpy.random.default_rng(zlib.crc32(weight.encode())))
+            if self.is_quantized(weight.removesuffix(".weight")):
+                drawn, self._drawn[f"{weight}_scale"] = quantize_rows(drawn)
+            self._drawn[weight] = drawn
+        return self._drawn[name]
+
+
+class Rig:
+    """A model of one layer with some `sizes` changed, and requests of the given `lengths`."""
+
+    def __init__(self, setup: Setup, lengths: list[int], **sizes: Any) -> None:
+        precision, self.lengths = setup.precision, lengths
+        self.config = replace(setup.config, num_layers=1, **sizes)
+        checkpoint = SeededCheckpoint(self.config, precision.w8a8)
+        self.source = Source(
+            *(checkpoint, setup.device, precision.dtype, setup.paths, Share(), Share(), sum(lengths)),
+            int8_latent_cache=precision.int8_latent_cache,
+            int8_index_cache=precision.int8_index_cache,
+        )
+        self.judge = Judge(checkpoint, precision)
+        self._generator = torch.Generator().manual_seed(0)
+        # Pages in descending order. The first and the last one belong to nobody, nor does the last row of the table.
+        pages = -(-max(lengths) // PAGE)
+        width = max(pages, self.config.max_position_embeddings // PAGE if setup.thorough else 0) + 1
+        self._pages = len(lengths) * pages + 2
+        self._table = torch.zeros(len(lengths) + 1, width, dtype=torch.int32)
+        self._table[:-1, :pages] = torch.arange(self._pages - 2, 0, -1).view(-1, pages)
+        self._request = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+        self.positions = torch.cat([torch.arange(length) for length in lengths])
+        self._slots = self._table[self._request, self.positions // PAGE] * PAGE + self.positions % PAGE
+        self._caches: list[Tensor] = []
+
+    def random(self, width: int) -> Tensor:
+        """A row for each token, exact in the model's dtype."""
+        return self.judge.precision.round(torch.randn(sum(self.lengths), width, generator=self._generator))
+
+    def on_device(self, x: Tensor) -> Tensor:
+        return x.to(self.source.dtype if x.is_floating_point() else x.dtype).to(self.source.device)
+
+    def build(self, kind: Callable[..., Built], block: str, **options: Any) -> Built:
+        registered = get_current_vllm_config().compilation_config.static_forward_context
+        before = dict(registered)
+        try:
+            module = kind(self.source, f"model.{block}", **options)
+        finally:  # else vLLM would allocate these caches too
+            registered.clear()
+            registered.update(before)
+        for cache in module.modules():
+            if isinstance(cache, PagedCache):  # with a spare page in front, where slot -1 could land
+                memory = torch.zeros(
+                    1 + self._pages, PAGE, 1, cache.width, dtype=cache.dtype, device=self.source.device
+                )
+                cache.kv_cache = (memory[1:],)
+                self._caches.append(memory)
+        return module
+
+    def steps(self) -> Iterator[tuple[Step, Tensor]]:
+        """Every request's first chunk, then a decode step with padding. With each, the tokens that its rows hold."""
+        planner, lengths = StepPlanner(self.source), torch.tensor(self.lengths)
+        is_decoded = self.positions >= (lengths - _DECODED)[self._request]
+        for wanted, known, padding in ((~is_decoded, lengths - _DECODED, 0), (is_decoded, lengths, _DECODED)):
+            rows = wanted.nonzero()[:, 0]
+            counts = [*self._request[rows].bincount().tolist(), *[padding] * bool(padding)]
+            parts = (
+                torch.tensor(counts).cumsum(0),
+                torch.tensor([*known.tolist(), 0][: len(counts)]),
+                self._table[: len(counts)],
+                torch.cat([self._slots[rows], torch.full((padding,), -1)]),
+            )
+            ends, key_lengths, table, slots = (self.on_device(part.int()) for part in parts)
+            rows = torch.cat([rows, rows.new_zeros(padding)])
+            batch = Batch(ends, key_lengths, table, slots, longest=max(self.lengths))
+            yield planner(batch, self.on_device(self.positions[rows])), rows
+
+    def in_order(self, first: Tensor, second: Tensor) -> Tensor:
+        """The two steps' results, as whole sequences on the CPU."""
+        rows = torch.cat([first.cpu(), second.cpu()[:-_DECODED]])
+        is_decoded = self.positions >= (torch.tensor(self.lengths) - _DECODED)[self._request]
+        rows = rows[is_decoded.int().argsort(stable=True).argsort()]
+        return rows.float() if rows.is_floating_point() else rows
+
+    def stray_writes(self, block: str) -> Measure:
+        unused = torch.ones((1 + self._pages) * PAGE, dtype=torch.bool).index_fill_(0, PAGE + self._slots, False)
+        strays = sum(int(memory.cpu().flatten(0, 2)[unused].count_nonzero()) for memory in self._caches)
+        symptom = "padding, which has slot -1, was written to the cache"
+        errors = torch.tensor([torch.inf if strays else 0.0])
+        return Measure(block, "cache", errors, self.judge.floored(torch.zeros(1)), symptom)

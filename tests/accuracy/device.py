@@ -1,0 +1,26 @@
+"""The device in this process, with no engine on it."""
+
+import contextlib
+
+from longcat_ascend.accuracy.settings import Settings
+from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.checkpoint.synthetic import preset_config, write_sparse
+from longcat_ascend.comparison import Precision
+
+SMALL = LongcatConfig.from_dict(preset_config("small"))
+
+
+def engine_options(folder):
+    return Settings(Precision(), cards=1).vllm_options(write_sparse(folder, preset_config("small")), SMALL, 200)
+
+
+@contextlib.contextmanager
+def as_in_a_worker(folder):
+    from vllm.config import set_current_vllm_config
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm_ascend.utils import enable_custom_op
+
+    vllm_config = EngineArgs(**engine_options(folder)).create_engine_config()
+    enable_custom_op()
+    with set_current_vllm_config(vllm_config):
+        yield vllm_config
