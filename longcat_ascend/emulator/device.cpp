@@ -16,7 +16,7 @@
 namespace {
 using at::Tensor;
 constexpr auto NPU = c10::DeviceType::PrivateUse1;
-constexpr size_t MiB = 1 << 20, LAZY_FROM = 4 * MiB, POISON_TILE = 16 * MiB, GRANULE = 512;
+constexpr size_t MiB = 1 << 20, POISON_TILE = 16 * MiB, GRANULE = 512;
 constexpr int POISON = 0xFF;  // NaN or -1, so that a read of torch.empty shows
 constexpr int SIDE_STREAMS = 32;
 
@@ -70,7 +70,9 @@ void map_poison(char* start, size_t size) {
 }
 
 c10::DataPtr fresh_memory(size_t size) {
-  if (size < LAZY_FROM) {
+  // Mapping is slower than filling, but graphs keep their buffers, and most graphs are never replayed.
+  const size_t lazy_from = !poisoning ? MiB / 64 : capturing ? MiB / 4 : 4 * MiB;
+  if (size < lazy_from) {
     auto data = c10::GetDefaultCPUAllocator()->allocate(size);
     if (size) memset(data.get(), poisoning ? POISON : 0, size);
     return data;

@@ -106,9 +106,9 @@ class _Call:
 
     def allocate_results(self) -> Any:
         """What compute() would return, with nothing computed: shapes come from the op's Meta kernel."""
-        if self.op.namespace == "aten" and len(self.outputs) == self.signature.results == 1:
-            if (only := self.outputs[0][1]).numel():  # torch has already sized it
-                return only
+        in_place = self.op.namespace == "aten" and len(self.outputs) == self.signature.results == 1
+        if in_place and (only := self.outputs[0][1]).numel():  # torch has already sized it
+            return only
         hosts: dict[int, torch.Tensor] = {}
 
         def to_meta(host: torch.Tensor) -> torch.Tensor:

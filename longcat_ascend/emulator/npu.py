@@ -146,7 +146,7 @@ ExternalEvent = Event
 
 
 def _stream_numbered(number: int) -> Stream:
-    kind = int(torch._C._autograd.DeviceType.PrivateUse1)
+    kind = torch.accelerator.current_stream().device_type
     return Stream(stream_id=number, device_index=current_device(), device_type=kind)
 
 

@@ -36,6 +36,8 @@ def skips_triton(module: str, tensors: Named) -> bool:
 
 
 def skips_op(op: OpOverload, tensors: Named) -> bool:
+    if op is torch.ops.aten.zero_.default:  # nearly free, and the way that lasting buffers are made
+        return False
     return _active.get() and (op.namespace != "aten" or skips_data(tensors))
 
 

@@ -59,6 +59,15 @@ def test_untouched_and_zeroed_memory_costs_no_ram():
     assert held[1][-1] == held[2][-1] == 0
 
 
+def test_a_graph_costs_little_ram_until_it_is_replayed():
+    x = torch.ones(MIB // 4, device="npu")
+    before = psutil.Process().memory_info().rss
+    graph, total = capture(lambda: sum([x] * 200, x))
+    assert psutil.Process().memory_info().rss - before < 50 * MIB
+    graph.replay()
+    assert total[-1] == 201
+
+
 def test_zeroing_a_large_slice_spares_its_neighbours():
     x = buffer(9 * MIB).fill_(1)
     x[5:-3].zero_()

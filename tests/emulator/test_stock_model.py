@@ -9,11 +9,23 @@ from tests.engine import Engine, Request, random_prompt
 pytestmark = pytest.mark.emulator
 
 SIZES = {
-    **{"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "max_position_embeddings": 512},
-    **{"num_hidden_layers": 2, "first_k_dense_replace": 1, "num_attention_heads": 4, "num_key_value_heads": 4},
-    **{"q_lora_rank": 96, "index_topk": 32, "moe_intermediate_size": 64},
-    **{"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1},
-    **{"scoring_func": "sigmoid", "topk_method": "noaux_tc"},  # transformers assumes these; vLLM reads them
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "max_position_embeddings": 512,
+    "num_hidden_layers": 2,
+    "first_k_dense_replace": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "index_topk": 32,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_group": 2,
+    "topk_group": 1,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",  # transformers assumes these; vLLM reads them
 }
 GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}  # its default needs Huawei's compiler
 
