@@ -10,8 +10,10 @@ from typing import Any
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.files import CONFIG_FILE, DESCRIPTION_FILE, locate, read_json
 from longcat_ascend.errors import UserError
-from longcat_ascend.performance import report
+from longcat_ascend.performance import report, targets
 from longcat_ascend.performance.chips import CHIPS, GIB
+from longcat_ascend.performance.plot import plot
+from longcat_ascend.performance.sweep import TITLES, sweep
 from longcat_ascend.performance.timeline import timeline
 from longcat_ascend.performance.tracing import Deployment, Point
 
@@ -47,7 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_step_arguments(prefill)
     prefill.add_argument("--tokens", type=int, default=1024, help="of each request's chunk; default: %(default)s")
     prefill.add_argument("--context", type=int, metavar="TOKENS", help="where the chunk ends; default: --tokens")
-    # MORE
+    command("host", "measure our own host time in a decode step", lambda _: {"host": targets.host_time()}, _show_host)
+    reference = command("reference", "measure the CPU reference", _reference, _show_reference)
+    every = command("targets", "say which of the speed targets are met", _targets, _show_targets)
+    for subparser in (reference, every):
+        subparser.add_argument("--full-size", action="store_true", help="also the full-size reference; takes minutes")
+    swept = command("sweep", "model batch sizes, contexts, chips and options; takes minutes", _sweep, _show_sweep)
+    swept.add_argument("--plot", type=Path, metavar="FILE", help="write the step against the context, as SVG")
 
 
 def _add_step_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,6 +79,9 @@ def run(arguments: argparse.Namespace) -> int:
         value = getattr(arguments, name, None)
         if value is not None and not 0 < value < math.inf:
             raise UserError(f"--{name} is {value:g}. Give a number above 0.")
+    for path in filter(None, (getattr(arguments, name, None) for name in ("timeline", "plot"))):
+        if path.is_dir() or not path.parent.is_dir():  # now, not after minutes of work
+            raise UserError(f"Cannot write {path}. Give a file's path, in a folder that exists.")
     result = arguments.measure(arguments)
     if arguments.json:
         print(json.dumps(result, indent=2))
@@ -94,13 +105,53 @@ def _step(arguments: argparse.Namespace) -> dict[str, Any]:
         tables=arguments.ngram_tables,
     )
     context = arguments.context or arguments.tokens or min(Point.context, longest)
-    if arguments.timeline and not arguments.timeline.parent.is_dir():
-        raise UserError(f"{arguments.timeline.parent} is not a folder. Give --timeline a path in one that exists.")
     point = Point(arguments.batch, context, arguments.tokens or 0)
     step, result = report.with_baselines(deployment, point, with_stock=not arguments.no_stock)
     if arguments.timeline:
         arguments.timeline.write_text(json.dumps(timeline(step.ops, CHIPS[arguments.chip])))
     return result
+
+
+def _reference(arguments: argparse.Namespace) -> dict[str, Any]:
+    return targets.reference(arguments.full_size)
+
+
+def _targets(arguments: argparse.Namespace) -> dict[str, Any]:
+    return targets.judge(arguments.full_size)
+
+
+def _sweep(arguments: argparse.Namespace) -> dict[str, Any]:
+    result = sweep()
+    if arguments.plot:
+        arguments.plot.write_text(plot(result["context"]))
+    return result
+
+
+def _show_host(result: dict[str, Any]) -> None:
+    title = "Our host time in a decode step, measured here; it includes the emulator's work for each launch"
+    _table(title, ("batch", "context", "median ms"), map(dict.values, result["host"]))
+
+
+def _show_reference(result: dict[str, Any]) -> None:
+    header = ("checkpoint", "tokens", "threads", "streamed", "ms a token", "CPU ms a token", "peak GiB")
+    _table("The CPU reference in float32, measured", header, ((name, *row.values()) for name, row in result.items()))
+
+
+def _show_targets(result: dict[str, Any]) -> None:
+    header = ("what", "how", "at most", "result", "host ahead", "verdict")
+    _table("Targets: 8 x A3, batch 1, 4K context unless said", header, map(dict.values, result["targets"]))
+    _show_times("The steps behind them, modelled, in ms", result["modelled"])
+    print(f"\n{_RULES}")
+
+
+def _show_sweep(result: dict[str, Any]) -> None:
+    for name, rows in result.items():
+        _table(f"{TITLES[name]}, modelled", [key.replace("_", " ") for key in rows[0]], map(dict.values, rows))
+    print(f"\n{_RULES}")
+
+
+def _show_times(title: str, steps: dict[str, dict[str, float]]) -> None:
+    _table(title, ("", "device", "dispatch", "serial", "ahead"), ((name, *t.values()) for name, t in steps.items()))
 
 
 def _show_step(result: dict[str, Any]) -> None:
@@ -114,11 +165,10 @@ def _show_step(result: dict[str, Any]) -> None:
         print(f"\nThe stock model did not run at these sizes: {result['stock_failure']}")
     counts = ((text, result[key], result["recipe_counts"][key]) for key, text in _COUNTS.items())
     _table("Counted", ("", "ours", "recipe"), counts)
-    times = ((whose, *figures.values()) for whose, figures in result["modelled"].items())
     title = (
         f"Modelled ms a step: {result['devices']} x {result['chip']}, {result['batch']} x {result['context']:,} tokens"
     )
-    _table(title, ("", "device", "dispatch", "serial", "ahead"), times)
+    _show_times(title, result["modelled"])
     print(f"\nModelled: {result['modelled_ms_per_token']:.3f} ms a token, serial. {_RULES} Nothing ran on an NPU.")
 
 
@@ -147,6 +197,8 @@ def _table(title: str, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> 
 
 
 def _cell(value: Any) -> str:
+    if value is None:
+        return ""
     if isinstance(value, float):
         return f"{value:,.{3 if abs(value) < 1 else 2 if abs(value) < 1000 else 0}f}"
     return f"{value:,}" if isinstance(value, int) else str(value)

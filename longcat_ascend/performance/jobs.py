@@ -3,12 +3,16 @@
 import dataclasses
 import os
 import pickle
+import statistics
 import sys
-from collections.abc import Iterator, Sequence
+import timeit
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from vllm import LLM, SamplingParams
 
 from longcat_ascend.checkpoint.files import CONFIG_FILE, write_json
@@ -16,12 +20,13 @@ from longcat_ascend.checkpoint.synthetic import write_sparse
 from longcat_ascend.emulator import trace
 from longcat_ascend.errors import UserError
 from longcat_ascend.performance import stock
-from longcat_ascend.performance.lone_rank import LoneRank
+from longcat_ascend.performance.lone_rank import LoneRank, calls_to_our_hooks
 from longcat_ascend.performance.tracing import Deployment, Point, Traces
 
 _CHUNK = 8192  # vLLM's default
 _SETTLING_STEPS = 3  # until the step before the traced one is a decode too
 _LAST_CHUNK = 8  # of the prompt, before a decode; it fills the drafter's rows, as a real prefill would
+_TIMINGS = 501
 _ROOM = 32  # tokens past the context, for the steps in flight and their drafts
 
 
@@ -37,6 +42,24 @@ def trace_steps(deployment: Deployment, points: Sequence[Point], folder: Path) -
             steps[point] = _plain(events)
     loading = core.model_executor.loading
     return Traces(steps, _plain(loading), _plain(start_up[len(loading) :]), _cache_tokens(core))
+
+
+def time_our_hooks(deployment: Deployment, points: Sequence[Point], folder: Path) -> list[float]:
+    """For each point, the median seconds of the calls that vLLM makes to our code in a decode step."""
+    llm = _start(deployment, points, folder)
+    medians = []
+    for point in points:
+        with _running(llm, point):
+            with calls_to_our_hooks() as calls:
+                llm.llm_engine.step()
+            with torch.inference_mode():
+                medians.append(statistics.median(timeit.repeat(partial(_call, calls), number=1, repeat=_TIMINGS)))
+    return medians
+
+
+def _call(calls: list[Callable[[], Any]]) -> None:
+    for call in calls:
+        call()
 
 
 def _start(deployment: Deployment, points: Sequence[Point], folder: Path) -> LLM:
@@ -56,7 +79,7 @@ def _start(deployment: Deployment, points: Sequence[Point], folder: Path) -> LLM
     if deployment.stock:
         folder.mkdir()
         write_json(folder / CONFIG_FILE, stock.hf_config(sizes))
-        return LLM(str(folder), **options | stock.ENGINE_OPTIONS)
+        return LLM(str(folder), **options | stock.engine_options())
     return LLM(str(write_sparse(folder, deployment.config, deployment.w8a8)), **options)
 
 

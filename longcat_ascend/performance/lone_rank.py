@@ -4,6 +4,9 @@ With shapes only, no rank needs another's data, so eight devices cost one proces
 """
 
 import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -27,15 +30,19 @@ class LoneRank(UniProcExecutor):
         _pretend_other_ranks(self.parallel_config.world_size)
         with trace.record() as self.loading, patch.object(WorkerWrapperBase, "load_model", _load_model, create=True):
             super()._init_executor()
+        from longcat_ascend.serving.history import TokenHistory  # only a worker can import it
+
         runner = self.driver_worker.worker.model_runner
         for method, name in _RUNNER_PHASES.items():
             _label(runner, method, name)
         _label(AsyncOutputFuture, "result", OUTPUT_WAIT)
         _label_model(runner.model, "")
+        _label(TokenHistory, "forward", "history")
         if runner.speculator:
             _label(runner.speculator, "propose", "vllm.drafting")
             _label_model(runner.speculator.model, "draft.")
-        _label_our_hooks()
+        for hook in _our_hooks():
+            _label(*hook)
 
 
 def _load_model(wrapper: WorkerWrapperBase) -> None:
@@ -61,17 +68,36 @@ def _label(owner: Any, method: str, name: str) -> None:
 
 def _label_model(model: nn.Module, prefix: str) -> None:
     for name, module in model.named_modules():
-        _label(module, "forward", prefix + (name or "model"))
+        if name != "logits_processor":  # its work is the head's
+            _label(module, "forward", prefix + (name or "model"))
     _label(model, "compute_logits", f"{prefix}head")
     _label(model, "embed_input_ids", f"{prefix}model.embed_tokens")
 
 
-def _label_our_hooks() -> None:
-    """Whatever else of ours vLLM calls in a step."""
+def _our_hooks() -> Iterator[tuple[type, str, str]]:
+    """The methods of ours, besides the model's, that vLLM calls in a step, and a label for each."""
     from longcat_ascend.model.cache import BatchBuilder
-    from longcat_ascend.serving.history import LongcatModelState, TokenHistory
+    from longcat_ascend.serving.history import LongcatModelState
 
-    for owner, name in ((BatchBuilder, "batch"), (LongcatModelState, "state"), (TokenHistory, "history")):
+    for owner, name in ((BatchBuilder, "batch"), (LongcatModelState, "history")):
         for method, value in list(vars(owner).items()):
-            if inspect.isfunction(value):
-                _label(owner, method, name)
+            if inspect.isfunction(value) and not method.startswith("_"):
+                yield owner, method, name
+
+
+@contextmanager
+def calls_to_our_hooks() -> Iterator[list[Callable[[], Any]]]:
+    """Collects them with their arguments, and without their labels, to be made again."""
+    calls: list[Callable[[], Any]] = []
+
+    def noting(function: Callable) -> Callable:
+        def noted(*arguments: Any, **options: Any) -> Any:
+            calls.append(partial(inspect.unwrap(function), *arguments, **options))
+            return function(*arguments, **options)
+
+        return noted
+
+    with ExitStack() as stack:
+        for owner, method, _ in _our_hooks():
+            stack.enter_context(patch.object(owner, method, noting(getattr(owner, method))))
+        yield calls

@@ -22,12 +22,12 @@ _POINTS = (
     ("TP8 decode, npugraph_ex", "A3", _TP, 7.6),
     ("TP8 decode, embedding eager", "A3", replace(_TP, embedding_in_graph=False), 12.0),
     ("TP8 prefill, 1K", "A3", _PREFILL, 47.84),
-    ("TP8 prefill, 1K, npugraph_ex run", "A3", _PREFILL, 59),
+    ("TP8 prefill, 1K, npugraph_ex run", "A3", _PREFILL, 59.0),
     ("TP8 prefill, 4K", "A3", replace(_PREFILL, context=4096), 216.5),
     ("TP8 decode, GE graph", "A2-32GB", _TP, 7.14),
     ("TP8 decode, embedding eager", "A2-32GB", replace(_TP, embedding_in_graph=False), 18.5),
-    ("TP8 decode, eager", "A2-32GB", replace(_TP, graph=False, prolog=False), 92),
-    ("TP8 prefill, 1K", "A2-32GB", _PREFILL, 106),
+    ("TP8 decode, eager", "A2-32GB", replace(_TP, graph=False, prolog=False), 92.0),
+    ("TP8 prefill, 1K", "A2-32GB", _PREFILL, 106.0),
     ("EP8 decode, batch 2, eager", "A3", replace(_EP, graph=False, prolog=False), 43.2),
     ("EP8 decode, batch 2, no prolog", "A3", replace(_EP, prolog=False), 9.10),
     ("EP8 decode, batch 2", "A3", _EP, 8.10),
@@ -35,8 +35,8 @@ _POINTS = (
     ("EP8 decode, batch 8, 4K", "A3", _EP_LONG, 9.80),
     ("EP8 decode, batch 8, 4K, W8A8", "A3", replace(_EP_LONG, w8a8=True), 8.21),
     ("EP8 decode, batch 8, 4K, W8A8, two streams", "A3", replace(_EP_LONG, w8a8=True, second_stream=True), 7.12),
-    ("EP8 prefill, batch 2, 1K", "A3", replace(_PREFILL, expert_parallel=True, batch=2), 67),
-    ("EP8 prefill, batch 8, 1K", "A3", replace(_PREFILL, expert_parallel=True, batch=8), 129),
+    ("EP8 prefill, batch 2, 1K", "A3", replace(_PREFILL, expert_parallel=True, batch=2), 67.0),
+    ("EP8 prefill, batch 8, 1K", "A3", replace(_PREFILL, expert_parallel=True, batch=8), 129.0),
 )
 
 

@@ -5,12 +5,21 @@ from typing import Any
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.performance.work import Routing
 
-ENGINE_OPTIONS = {"load_format": "dummy", "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 _SAME_NAME = (
     *("vocab_size", "hidden_size", "num_attention_heads", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim"),
     *("qk_rope_head_dim", "v_head_dim", "index_n_heads", "index_head_dim", "index_topk", "n_routed_experts"),
     *("routed_scaling_factor", "rms_norm_eps", "max_position_embeddings"),
 )
+
+
+def engine_options() -> dict[str, Any]:
+    graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+    return {"load_format": "dummy", "compilation_config": graphs, "hf_overrides": _without_shared_experts}
+
+
+def _without_shared_experts(hf_config: Any) -> Any:
+    vars(hf_config)["n_shared_experts"] = None  # vLLM's way to say so, which transformers' setter refuses
+    return hf_config
 
 
 def routing(config: LongcatConfig) -> Routing:
@@ -30,7 +39,6 @@ def hf_config(config: LongcatConfig) -> dict[str, Any]:
         "intermediate_size": config.ffn_hidden_size,
         "moe_intermediate_size": config.expert_ffn_hidden_size,
         "num_experts_per_tok": routing(config).picks,
-        "n_shared_experts": None,
         "n_group": 1,
         "topk_group": 1,
         "norm_topk_prob": False,

@@ -4,13 +4,14 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from longcat_ascend.performance.chips import Chip
 from longcat_ascend.performance.cost import seconds
 from longcat_ascend.performance.work import LAUNCHES, OUTPUT_WAIT, Op
 
 _LAYER = re.compile(r"^model\.layers\.(\d+)")
-_NGRAM = ("model.embedding", "history", "state")  # the token windows, the hash, the tables and their projection
+_NGRAM = ("model.embedding", "history")  # the token windows, the hash, the tables and their projection
 
 
 @dataclass(frozen=True)
@@ -81,11 +82,14 @@ def row(name: str, launches: Sequence[Op], chip: Chip) -> Row:
 
 
 def blocks(ops: Sequence[Op], chip: Chip) -> list[Row]:
-    """The last layer's first attention, with its indexer, and its MoE. Models differ in where they reduce, so the
-    collectives are left out."""
+    """The last layer's first attention, with its indexer, and its MoE.
+
+    Models differ in where they reduce, so collectives are left out, with the copy that vLLM makes for each.
+    """
     last = max(int(found[1]) for op in ops if (found := _LAYER.match(op.label)))
     patterns = {"attention": r"self_attn(?!\.1)", "MoE": r"mlp\b"}
-    launches = [op for op in ops if op.kind in ("matmul", "vector")]
+    kept = (op for op, then in pairwise(ops) if not (op.name == "copy_" and then.kind == "collective"))
+    launches = [op for op in kept if op.kind in ("matmul", "vector")]
     return [
         row(name, [op for op in launches if re.match(rf"model\.layers\.{last}\.{pattern}", op.label)], chip)
         for name, pattern in patterns.items()

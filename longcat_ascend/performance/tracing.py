@@ -14,9 +14,11 @@ from longcat_ascend.emulator.launcher import environment
 from longcat_ascend.emulator.settings import Settings
 from longcat_ascend.emulator.trace import Event
 from longcat_ascend.errors import UserError
+from longcat_ascend.model.limits import check_sizes
 from longcat_ascend.performance.chips import CHIPS
 
 _LOG_LINES = 25
+_MOST_REQUESTS, _MOST_TOKENS = 512, 32768
 
 
 @dataclass(frozen=True)
@@ -63,10 +65,7 @@ def trace(deployment: Deployment, points: Sequence[Point]) -> Traces:
 
 def on_emulator(deployment: Deployment, job: str, points: Sequence[Point]) -> Any:
     """The result of a function of `jobs`, run in a child process that has the deployment's devices."""
-    longest = deployment.sizes.max_position_embeddings
-    for point in points:
-        if point.context > longest:
-            raise UserError(f"A context of {point.context} is past this model's {longest} positions. Shorten it.")
+    _check(deployment, points)
     chip = CHIPS[deployment.chip]
     settings = Settings(chip.family, deployment.devices, deployment.memory_bytes or chip.memory_bytes, shapes_only=True)
     variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "LONGCAT_ASCEND_NGRAM_TABLES": deployment.tables}
@@ -86,3 +85,19 @@ def on_emulator(deployment: Deployment, job: str, points: Sequence[Point]) -> An
     if isinstance(result, UserError):
         raise result
     return result
+
+
+def _check(deployment: Deployment, points: Sequence[Point]) -> None:
+    """What can be refused without waiting for an engine."""
+    check_sizes(deployment.sizes, deployment.devices, expert_parallel=deployment.expert_parallel)
+    longest = deployment.sizes.max_position_embeddings
+    for point in points:
+        if point.context > longest:
+            raise UserError(f"A context of {point.context} is past this model's {longest} positions. Shorten it.")
+        if point.prefill > point.context:
+            raise UserError(f"A chunk of {point.prefill} tokens is longer than its context. Raise --context.")
+        if point.batch > _MOST_REQUESTS or point.batch * point.prefill > _MOST_TOKENS:
+            raise UserError(
+                f"A traced step holds up to {_MOST_REQUESTS} requests and {_MOST_TOKENS} new tokens, "
+                f"not {point.batch} and {point.batch * max(point.prefill, 1)}. Lower --batch or --tokens."
+            )
