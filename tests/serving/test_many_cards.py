@@ -10,8 +10,11 @@ from tests.engine import Answer, Engine, Request, assert_exact, random_prompt
 
 full = pytest.mark.full
 LENGTHS = (2, 126, 200)
-SERVE = ["--host", "127.0.0.1", "--served-model-name", "m", "--dtype", "float32", "--skip-tokenizer-init", "--max-model-len", "512"]
-SERVE += ["--max-num-seqs", "4", "--max-num-batched-tokens", "160", "--num-gpu-blocks-override", "32"]
+SERVE = [
+    *("--host", "127.0.0.1", "--served-model-name", "m", "--dtype", "float32", "--skip-tokenizer-init"),
+    *("--max-model-len", "512", "--max-num-seqs", "4", "--max-num-batched-tokens", "160"),
+    *("--num-gpu-blocks-override", "32"),
+]
 MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}']
 
 

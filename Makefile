@@ -1,0 +1,41 @@
+# With a real torch_npu (the official image) everything runs on the card; without one, on the emulator.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet
+HAS_NPU := $(shell $(PYTHON) -c 'import importlib.util as u; s = u.find_spec("torch_npu"); print("yes" if s and "longcat_ascend" not in s.origin else "")')
+DEVICE := $(if $(HAS_NPU),env PATH="$(CURDIR)/$(BIN):$$PATH",$(BIN)/longcat-ascend emulate --devices 4 --)
+
+.PHONY: venv tools demo test test-full lint
+
+venv: .venv/installed
+
+.venv/installed: pyproject.toml $(wildcard requirements/*.txt)
+ifeq ($(HAS_NPU),)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip show --quiet torch 2>/dev/null || $(INSTALL) torch==2.13.0
+	$(INSTALL) --no-deps --no-compile -r requirements/emulator.txt
+else
+	$(PYTHON) -m venv --system-site-packages .venv
+endif
+	$(INSTALL) --no-warn-conflicts -r requirements/dev.txt
+	$(INSTALL) --no-deps --editable .
+	touch $@
+
+# Outside CI, the tests skip by name whatever could not be fetched.
+tools:
+	PYTHON=$(PYTHON) deploy/install-tools.sh $(if $(CI),,|| true)
+
+demo: venv
+	$(DEVICE) longcat-ascend demo
+
+test: venv tools
+	$(DEVICE) pytest -m "not full" $(TESTS)
+
+test-full: venv tools
+	$(DEVICE) pytest $(TESTS)
+
+lint: venv
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
