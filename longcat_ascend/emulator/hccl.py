@@ -1,7 +1,7 @@
 """The "hccl" backend of torch.distributed, carried by gloo. Each collective is one launch on the current stream."""
 
 # torch's stubs describe its C++ class, and not the calls that it makes to a Python subclass.
-# mypy: disable-error-code="override, assignment"
+# mypy: disable-error-code="override, assignment, call-arg, arg-type, attr-defined"
 
 import functools
 from collections.abc import Callable
