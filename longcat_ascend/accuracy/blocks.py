@@ -74,9 +74,9 @@ class _Walk:
             yield from self.attention(f"{at}.self_attn.{half}", f"{at}.self_attn.{half}", selects=half == 0)
             yield from self.norm(f"{at}.post_attention_layernorm.{half}", at, f"post_attention_layernorm.{half}")
             if half == 0:
-                routing = (self.recorded[f"{at}.mlp.router:{what}"] for what in ("weights", "experts"))
+                weights, experts = (self.recorded[f"{at}.mlp.router:{what}"] for what in ("weights", "experts"))
                 shortcut = self.recorded[f"{at}.mlp:output"]
-                yield from self.judge.moe(f"{at}.mlp", self.x, *routing, shortcut)  # type: ignore[call-arg]
+                yield from self.judge.moe(f"{at}.mlp", self.x, weights, experts, shortcut)
             yield self.mlp(f"{at}.mlps.{half}", f"{at}.mlps.{half}", plus=shortcut if half else 0.0)
 
     def draft_step(self, step: int, previous: Tensor) -> Iterator[Measure]:

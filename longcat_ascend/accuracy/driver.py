@@ -4,7 +4,6 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch_npu
 from vllm import LLM, SamplingParams
 from vllm.sampling_params import RequestOutputKind
@@ -80,7 +79,7 @@ class Driver:
         names = [f"{number}-{run}" for number in range(len(prompts))]  # the recorder reads the number
         for name, prompt in zip(names, prompts, strict=True):
             engine.add_request(name, {"prompt_token_ids": prompt}, sampling.clone())
-        outputs = {}
+        outputs: dict[str, Any] = {}
         while engine.has_unfinished_requests():
             if not drafts:  # a second engine, without MTP, would load the weights again
                 for request in engine.engine_core.engine_core.scheduler.running:
@@ -104,8 +103,7 @@ def _answer(output: Any) -> Answer:
 
     prompt, new = list(output.prompt_token_ids), output.outputs[0]
     rows, new_tokens = (output.prompt_logprobs or [])[1:], list(new.token_ids)
-    with torch.device("cpu"):
-        return Answer(prompt, new_tokens, scores(rows, prompt[1:] if rows else []), scores(new.logprobs, new_tokens))
+    return Answer(prompt, new_tokens, scores(rows, prompt[1:] if rows else []), scores(new.logprobs, new_tokens))
 
 
 DRIVER = Driver()

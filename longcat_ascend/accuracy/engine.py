@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -22,7 +23,7 @@ class Engine:
     def __init__(self, log: Path) -> None:
         self.log = log
         log.touch()
-        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _send_output_to, (log,))
+        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare_child, (log,))
         self.process = psutil.Process(self.pool.submit(os.getpid).result())
 
     def call(self, method: str | Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -53,16 +54,27 @@ def opened(log: Path) -> Iterator[Engine]:
         yield engine
         engine.call("stop")
     except BaseException:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for process in (*engine.process.children(recursive=True), engine.process):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+        _kill_with_children(engine.process)
         raise
     finally:
         engine.pool.shutdown()
 
 
-def _send_output_to(log: Path) -> None:
+def _kill_with_children(parent: psutil.Process) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in (*parent.children(recursive=True), parent):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def _end_with(parent: Any) -> None:
+    """A check that is killed must not leave an engine behind on the cards."""
+    parent.join()
+    _kill_with_children(psutil.Process())
+
+
+def _prepare_child(log: Path) -> None:
+    threading.Thread(target=_end_with, args=(multiprocessing.parent_process(),), daemon=True).start()
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch_npu
 import vllm_ascend.ops  # noqa: F401  # entered from our model, its modules import each other in a circle
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
@@ -22,8 +23,8 @@ from longcat_ascend.model.probes.trials import EVERY, Trial, switches
 def try_ops(options: dict[str, Any], config: LongcatConfig, chosen: Precision) -> list[Finding]:
     """On the first device, before an engine starts."""
     vllm_config = EngineArgs(**options).create_engine_config()
-    torch.npu.set_device(0)
-    torch.npu.config.allow_internal_format = True  # as vllm-ascend's workers do
+    torch_npu.npu.set_device(0)
+    torch_npu.npu.config.allow_internal_format = True  # as vllm-ascend's workers do
     enable_custom_op()
     device, cards = torch.device("npu", 0), options["tensor_parallel_size"]
     setup = Setup(config, device, chosen, Paths.fastest(config), cards, thorough=True)
@@ -34,7 +35,7 @@ def try_ops(options: dict[str, Any], config: LongcatConfig, chosen: Precision) -
                 for found in _on_every_path(trial, replace(setup, precision=precision), precision == chosen):
                     key = found.aspect, found.in_use
                     findings[key] = max(findings.get(key, found), found, key=lambda finding: finding.excess)
-    torch.npu.empty_cache()
+    torch_npu.npu.empty_cache()
     return [found for found in findings.values() if found.in_use or (found.aspect, True) not in findings]
 
 

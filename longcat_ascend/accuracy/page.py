@@ -57,7 +57,7 @@ def render(report: Report) -> str:
 def _by_layer(findings: list[Finding]) -> Chart:
     def section(finding: Finding) -> str:
         first, _, rest = finding.block.partition(".")
-        return {"layers": rest.partition(".")[0], "mtp": "MTP"}.get(first, "")
+        return {"layers": f"layer {rest.partition('.')[0]}", "mtp": "MTP"}.get(first, "")
 
     sections = [(name, len(list(members))) for name, members in groupby(findings, section)]
     starts = accumulate((count for _, count in sections), initial=0)

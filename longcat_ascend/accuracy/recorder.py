@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from vllm.distributed import get_tp_group
 from vllm_ascend.worker.worker import NPUWorker
 
 from longcat_ascend.accuracy.recording import MAIN, MTP
@@ -60,8 +61,6 @@ class Taps:
 
     def read(self, count: int) -> dict[str, Tensor]:
         """Every card must call this. The sums take the CPU's route, so that a faulty collective does not blur them."""
-        from vllm.distributed import get_tp_group
-
         found = {name: buffer[:count].cpu() for name, buffer in self.buffers.items()}
         if get_tp_group().world_size > 1:
             for name in sorted(self.partial_sums):

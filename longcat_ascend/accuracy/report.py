@@ -37,10 +37,11 @@ class Report:
         about, first = self.about, self.first
         machine = {True: " (emulated)", False: "", None: " (not known whether emulated)"}[about["emulated"]]
         count = f"{about['devices']} x " if "devices" in about else ""
+        paths_off = ", ".join(name for name, is_on in about.get("paths", {}).items() if not is_on)
         lines = [
             f"DIFFERS: first at {first.block}, in its {first.aspect}." if first else "AGREES with the CPU reference.",
             *([f"Likely cause: {first.cause}."] if first else []),
-            f"{count}{about['device']}{machine}; {about['precision']}",
+            f"{count}{about['device']}{machine}; {about['precision']}" + (paths_off and f"; without {paths_off}"),
             ", ".join(f"{name} {version}" for name, version in about["versions"].items() if version),
             *(self._summary(level) for level in LEVELS if self.at(level)),
         ]

@@ -64,7 +64,7 @@ class _Check:
     def __init__(self, request: Request, scratch: Path, progress: tqdm) -> None:
         """Reads every input, so that a bad one is refused before the slow work."""
         self.request, self.scratch, self.progress = request, scratch, progress
-        heads = max(request.settings.cards or 0, 8)
+        heads = 8 if (request.settings.cards or 0) <= 8 else 32  # a card takes at least one
         self.checkpoint = Checkpoint.open(
             request.checkpoint or write_random(scratch / "generated", num_attention_heads=heads)
         )

@@ -29,7 +29,7 @@ class Shadow(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs, definition = kwargs or {}, _DEFINITIONS.get(op._schema.name)
-        if definition is None or torch.npu.is_current_stream_capturing():
+        if definition is None or torch_npu.npu.is_current_stream_capturing():
             return op(*args, **kwargs)
         given = inspect.signature(definition).bind(*args, **kwargs).arguments
         copies = tree_map_only(Tensor, _on_cpu, given)

@@ -15,6 +15,7 @@ from longcat_ascend.checkpoint.layout import is_int8_in_w8a8, tensor_specs
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.checkpoint.synthetic import random_tensor
 from longcat_ascend.comparison import Judge, Measure, Precision
+from longcat_ascend.comparison.judge import positions
 from longcat_ascend.model.cache import Batch, PagedCache
 from longcat_ascend.model.limits import PAGE
 from longcat_ascend.model.parallel import Share
@@ -71,14 +72,15 @@ class Rig:
         )
         self.judge = Judge(checkpoint, precision)
         self._generator = torch.Generator().manual_seed(0)
-        # Pages in descending order. The first and the last one belong to nobody, nor does the last row of the table.
+        # Pages in descending order. Nobody owns the first or the last; the table's last row is the padding's.
         pages = -(-max(lengths) // PAGE)
         width = max(pages, self.config.max_position_embeddings // PAGE if setup.thorough else 0) + 1
         self._pages = len(lengths) * pages + 2
         self._table = torch.zeros(len(lengths) + 1, width, dtype=torch.int32)
         self._table[:-1, :pages] = torch.arange(self._pages - 2, 0, -1).view(-1, pages)
         self._request = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-        self.positions = torch.cat([torch.arange(length) for length in lengths])
+        self.positions = positions(lengths)
+        self._is_decoded = self.positions >= (torch.tensor(lengths) - _DECODED)[self._request]
         self._slots = self._table[self._request, self.positions // PAGE] * PAGE + self.positions % PAGE
         self._caches: list[Tensor] = []
 
@@ -108,8 +110,7 @@ class Rig:
 
     def steps(self) -> Iterator[tuple[Step, Tensor]]:
         """Every request's first chunk, then a decode step with padding. With each, the tokens that its rows hold."""
-        planner, lengths = StepPlanner(self.source), torch.tensor(self.lengths)
-        is_decoded = self.positions >= (lengths - _DECODED)[self._request]
+        planner, lengths, is_decoded = StepPlanner(self.source), torch.tensor(self.lengths), self._is_decoded
         for wanted, known, padding in ((~is_decoded, lengths - _DECODED, 0), (is_decoded, lengths, _DECODED)):
             rows = wanted.nonzero()[:, 0]
             counts = [*self._request[rows].bincount().tolist(), *[padding] * bool(padding)]
@@ -127,8 +128,7 @@ class Rig:
     def in_order(self, first: Tensor, second: Tensor) -> Tensor:
         """The two steps' results, as whole sequences on the CPU."""
         rows = torch.cat([first.cpu(), second.cpu()[:-_DECODED]])
-        is_decoded = self.positions >= (torch.tensor(self.lengths) - _DECODED)[self._request]
-        rows = rows[is_decoded.int().argsort(stable=True).argsort()]
+        rows = rows[self._is_decoded.int().argsort(stable=True).argsort()]
         return rows.float() if rows.is_floating_point() else rows
 
     def stray_writes(self, block: str) -> Measure:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+import torch_npu
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from longcat_ascend.comparison import Measure
@@ -129,9 +130,9 @@ def _second_stream(setup: Setup, block: str) -> list[Measure]:
         return given + Beside(lambda: doubled @ doubled, overlap=True).result()
 
     forked()
-    graph = torch.npu.NPUGraph()
-    torch.npu.synchronize()
-    with torch.npu.stream(torch.npu.Stream()):  # torch.npu.graph would first collect garbage, which is slow
+    graph = torch_npu.npu.NPUGraph()
+    torch_npu.npu.synchronize()
+    with torch_npu.npu.stream(torch_npu.npu.Stream()):  # torch_npu.npu.graph would first collect garbage, which is slow
         graph.capture_begin()
         try:
             output = forked()
