@@ -39,7 +39,10 @@ class Share:
 
 
 def sum_over_cards(partial: torch.Tensor) -> torch.Tensor:
-    return get_tp_group().all_reduce(partial)
+    """In place, which spares the copy that vLLM's own all-reduce makes first."""
+    if get_tp_group().world_size > 1:
+        torch.distributed.all_reduce(partial, group=get_tp_group().device_group)
+    return partial
 
 
 def gather_tokens(rows: torch.Tensor) -> torch.Tensor:

@@ -26,13 +26,16 @@ class TokenHistory(nn.Module):
         self.computed = request_state.num_computed_tokens.gpu
         self.has_drafts = has_drafts
         self.requests = torch.zeros(most_tokens, 1, dtype=torch.int64, device=device)  # each token's row of the table
+        self.sent = np.zeros(0, dtype=np.int64)
         self.distances = torch.arange(length, device=device)
         self.earlier_rows = (torch.arange(most_tokens, device=device)[:, None] - self.distances).clamp(min=0)
 
     def follow(self, batch: Any) -> None:
-        """Our one launch outside the graph. Padding keeps an old row, which is harmless to read."""
+        """Our one launch outside the graph, if the batch changed. Padding keeps an old row, harmless to read."""
         requests = np.repeat(batch.idx_mapping_np, batch.num_scheduled_tokens).astype(np.int64, copy=False)
-        async_tensor_h2d(requests[:, None], out=self.requests[: len(requests)])
+        if not np.array_equal(requests, self.sent):
+            async_tensor_h2d(requests[:, None], out=self.requests[: len(requests)])
+            self.sent = requests
 
     def forward(self, token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """[T, length]: newest token first, 0 before the start."""
@@ -42,7 +45,7 @@ class TokenHistory(nn.Module):
         if self.has_drafts:  # a draft enters the table only once it is accepted
             in_this_step = earlier >= self.computed[requests]
             windows = torch.where(in_this_step, token_ids[self.earlier_rows[: len(positions)]], windows)
-        return windows.masked_fill_(earlier < 0, 0)
+        return windows.masked_fill_(earlier < 0, 0).long()
 
 
 class LongcatModelState(AscendModelState):
