@@ -4,18 +4,22 @@ import multiprocessing
 import os
 import random
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest.mock import patch
 
 import torch
 
-from longcat_ascend.emulator.settings import Settings
+from longcat_ascend.emulator.settings import Settings, active
+from longcat_ascend.reference import load
 
 EOS = 2
 TOLERANCE = 1e-3
+# A card's fused ops take no float32. Set the variable to see on the emulator what the tests do on a card.
+DTYPE = os.environ.get("TEST_DTYPE", "float32" if active() else "bfloat16")
+IS_EXACT = DTYPE == "float32"
 # Small enough that a few hundred tokens cross chunk edges and that start-up is quick.
 SMALL_ENGINE = {
-    "dtype": "float32",
+    "dtype": DTYPE,
     "skip_tokenizer_init": True,
     "max_model_len": 512,
     "max_num_seqs": 4,
@@ -157,7 +161,35 @@ def errors(reference, answers):
 
 
 def assert_exact(reference, answers):
-    assert errors(reference, answers).max() < TOLERANCE
+    if IS_EXACT:
+        assert errors(reference, answers).max() < TOLERANCE
+    else:
+        assert_within_noise(reference, answers)
+
+
+def assert_within_noise(reference, answers):
+    """No further from float32 than twice the reference in bfloat16 is. Returns both errors.
+
+    By the median, since a flipped key or expert moves single positions as far as a fault would.
+    """
+    rounded = load(reference.weights.checkpoint.folder, torch.bfloat16)
+    ours, noise = errors(reference, answers), errors(reference, [_as_computed_by(rounded, a) for a in answers])
+    assert ours.median() <= 2 * noise.median()
+    return ours, noise
+
+
+def _as_computed_by(reference, answer):
+    found = reference.logits(answer.prompt + answer.tokens).float().log_softmax(-1)
+    logprobs = {at: {token: float(found[at, token]) for token in row} for at, row in answer.logprobs.items()}
+    return replace(answer, logprobs=logprobs)
+
+
+def assert_greedy(reference, answers):
+    """Each token is the reference's first choice; in bfloat16, most are."""
+    logits = reference.batch_logits(answer.prompt + answer.tokens for answer in answers)
+    best = torch.cat([rows[len(a.prompt) - 1 : -1].argmax(-1) for a, rows in zip(answers, logits, strict=True)])
+    agreement = (best == torch.tensor([token for answer in answers for token in answer.tokens])).float().mean()
+    assert agreement >= (1 if IS_EXACT else 0.8)
 
 
 def random_traffic(seed, count, longest=330):

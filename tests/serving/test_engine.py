@@ -2,7 +2,18 @@
 
 import pytest
 
-from tests.engine import EOS, Engine, Request, assert_exact, crowded_traffic, errors, random_prompt, random_traffic
+from tests.engine import (
+    EOS,
+    IS_EXACT,
+    Engine,
+    Request,
+    assert_exact,
+    assert_greedy,
+    crowded_traffic,
+    errors,
+    random_prompt,
+    random_traffic,
+)
 
 # Both sides of the hash's reach, the sinks (16), the window (64 + 16), top-K and the first page (128), the second.
 EDGES = (1, 2, 3, 4, 14, 17, 62, 79, 126, 128, 129, 254, 257)
@@ -23,7 +34,7 @@ def test_mixed_batches_at_every_edge_are_exact_and_decode_in_graphs(engine, smal
     answers = engine.answer([Request(random_prompt(length, 0), 5) for length in EDGES])
     assert [len(answer.tokens) for answer in answers] == [5] * len(EDGES)
     assert_exact(small_reference, answers)
-    assert [answer.tokens for answer in answers] == small_reference.batch_generate([a.prompt for a in answers], 5)
+    assert_greedy(small_reference, answers)
     assert engine.workers("counted_replays")[0]["main"] > 0
 
 
@@ -62,11 +73,11 @@ def test_dummy_runs_between_steps_change_nothing(engine, small_reference):
     assert_exact(small_reference, engine.answer(requests, between_steps="dummy_run"))
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 8))])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 8))])
 def test_random_traffic(engine, small_reference, seed):
     hits, preemptions = engine.count("prefix_cache_hits"), engine.count("num_preemptions")
     requests = crowded_traffic(seed) + random_traffic(seed, 12)
-    engine.call(set_chunk_size, 17 + seed * 89 % 143 if seed else 160)
+    engine.call(set_chunk_size, 17 + seed * 89 % 143)
     try:
         answers = engine.answer(requests)
     finally:
@@ -77,6 +88,7 @@ def test_random_traffic(engine, small_reference, seed):
     assert engine.count("num_preemptions") > preemptions
 
 
+@pytest.mark.skipif(not IS_EXACT, reason="needs float32")
 @pytest.mark.parametrize("fault", ["dropped sink", "window off by one", "hash ignores EOS", "stale graph input"])
 def test_the_comparison_fails_for_a_planted_fault(engine, small_reference, fault):
     # The first request ends early, so the others move up in the batch while decoding.

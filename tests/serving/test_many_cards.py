@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from longcat_ascend import local_server
-from tests.engine import Answer, Engine, Request, assert_exact, random_prompt
+from tests.engine import DTYPE, Answer, Engine, Request, assert_exact, random_prompt
 
 full = pytest.mark.full
 LENGTHS = (2, 126, 200)
 SERVE = [
-    *("--host", "127.0.0.1", "--served-model-name", "m", "--dtype", "float32", "--skip-tokenizer-init"),
+    *("--host", "127.0.0.1", "--served-model-name", "m", "--dtype", DTYPE, "--skip-tokenizer-init"),
     *("--max-model-len", "512", "--max-num-seqs", "4", "--max-num-batched-tokens", "160"),
     *("--num-gpu-blocks-override", "32"),
 ]

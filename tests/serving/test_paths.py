@@ -5,7 +5,7 @@ import torch
 
 from longcat_ascend.checkpoint.synthetic import write_random
 from longcat_ascend.reference import load
-from tests.engine import Answer, Engine, Request, assert_exact, errors, random_prompt
+from tests.engine import DTYPE, Engine, Request, assert_exact, assert_within_noise, random_prompt
 
 TRODDEN = {f"LONGCAT_ASCEND_{path}": "off" for path in ("PROLOG", "PAGE_SHIFT", "FLOAT32_GATES", "SECOND_STREAM")}
 full = pytest.mark.full
@@ -45,7 +45,7 @@ def test_real_selection_sizes_in_eager_mode(tmp_path):
 )
 def test_other_checkpoints_need_no_option(tmp_path, sizes):
     write_random(tmp_path, seed=3, **sizes)
-    with Engine(tmp_path, defaults={"dtype": "float32", "skip_tokenizer_init": True}) as engine:
+    with Engine(tmp_path, defaults={"dtype": DTYPE, "skip_tokenizer_init": True}) as engine:
         topk = sizes["index_topk"]
         assert_exact(load(tmp_path), engine.answer(mixed([2, topk - 2, topk + 100])))
 
@@ -56,18 +56,10 @@ def test_bfloat16_is_the_default_and_as_close_as_the_reference_in_it(small, smal
     with Engine(small, environment, dtype="auto", max_model_len=None) as engine:
         answers = engine.answer(requests)
         assert engine.call(dtype_and_context) == (torch.bfloat16, 31 * 128)  # all pages but vLLM's null one
-    rounded = [as_computed_by(load(small, torch.bfloat16), answer) for answer in answers]
-    ours, noise = errors(small_reference, answers), errors(small_reference, rounded)
+    ours, noise = assert_within_noise(small_reference, answers)
     print(f"mean and median error: {ours.mean()}, {ours.median()}; reference: {noise.mean()}, {noise.median()}")
     assert ours.mean() <= 2 * noise.mean()
-    assert ours.median() <= 2 * noise.median()
 
 
 def dtype_and_context(llm):
     return llm.model_config.dtype, llm.model_config.max_model_len
-
-
-def as_computed_by(reference, answer):
-    found = reference.logits(answer.prompt + answer.tokens).float().log_softmax(-1)
-    logprobs = {at: {token: float(found[at, token]) for token in row} for at, row in answer.logprobs.items()}
-    return Answer(answer.prompt, answer.tokens, logprobs, 0, answer.request)

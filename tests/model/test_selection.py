@@ -1,0 +1,66 @@
+"""The selection planner and the indexer op together, against LongCat's rule written out."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.accuracy.device import SMALL
+from tests.model.sources import load_vllm_ascend
+
+
+def by_the_rule(position, scores, config):
+    if position < config.index_topk:
+        return list(range(position + 1))
+    sinks, window = range(config.index_init_tokens), range(position + 1 - config.index_local_tokens, position + 1)
+    between = sorted(range(sinks.stop, window.start), key=lambda key: -scores[key])
+    return sorted([*sinks, *window, *between[: config.index_topk - len(sinks) - len(window)]])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_sizes_and_any_batch(seed):
+    load_vllm_ascend()
+    import torch_npu
+
+    from longcat_ascend.model.cache import PAGE, Batch
+    from longcat_ascend.model.selection import SelectionPlanner
+
+    draw, page_shift = random.Random(seed), seed % 2 == 0
+    sinks = draw.choice([0, 16, 32, 144]) if page_shift else draw.randrange(20)
+    window, scored = draw.choice([0, 1, 7, 64]), draw.choice([0, 1, 5, 48])
+    topk = max(sinks + window + scored, 1)
+    config = replace(SMALL, index_topk=topk, index_init_tokens=sinks, index_local_tokens=window)
+    lengths = [draw.choice([1, topk, topk + 1, draw.randint(1, 3 * PAGE)]) for _ in range(4)]
+    news = [draw.choice([1, min(4, length), length, draw.randint(1, length)]) for length in lengths]
+    table = torch.tensor(draw.sample(range(12), 12), dtype=torch.int32).view(4, 3)
+    # Each key scores a number of its own, held in two lanes because bfloat16 counts only to 256.
+    scores = torch.tensor(draw.sample(range(1, 12 * PAGE + 1), 12 * PAGE)).view(12, PAGE)
+    keys = torch.zeros(12, PAGE, 1, 128, dtype=torch.bfloat16)
+    keys[..., 0, 0], keys[..., 0, 1] = scores // 64 * 64, scores % 64
+    rows = [(request, t) for request, n in enumerate(lengths) for t in range(n - news[request], n)]
+
+    def npu(values):
+        return torch.as_tensor(values).int().npu()
+
+    batch = Batch(npu(torch.tensor(news).cumsum(0)), npu(lengths), table.npu(), npu([]), max(lengths))
+    plan = SelectionPlanner(config, page_shift, torch.device("npu"))(batch, npu([t for _, t in rows]))
+    selection = plan.fixed
+    if ranking := plan.ranking:
+        best, _ = torch_npu.npu_lightning_indexer(
+            torch.ones(len(rows), 16, 128, dtype=torch.bfloat16, device="npu"),
+            keys.npu().view(-1, ranking.page, 1, 128),
+            torch.ones(len(rows), 16, dtype=torch.bfloat16, device="npu"),
+            actual_seq_lengths_query=batch.query_ends,
+            actual_seq_lengths_key=ranking.key_lengths,
+            block_table=ranking.block_table,
+            layout_query="TND",
+            layout_key="PA_BSND",
+            sparse_count=ranking.count,
+        )
+        selection = plan.complete(best)
+
+    for (request, t), found in zip(rows, selection[:, 0].tolist(), strict=True):
+        expected = by_the_rule(t, scores[table[request]].flatten().tolist(), config)
+        assert sorted(found[: len(expected)]) == expected
+        assert found[len(expected) :] == [-1] * (topk - len(expected))
