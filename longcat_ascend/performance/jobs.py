@@ -24,7 +24,7 @@ from longcat_ascend.performance.lone_rank import LoneRank, calls_to_our_hooks
 from longcat_ascend.performance.tracing import Deployment, Point, Traces
 
 _CHUNK = 8192  # vLLM's default
-_SETTLING_STEPS = 3  # until the step before the traced one is a decode too
+_SETTLING_STEPS = 2  # until the step before the traced one is a decode too
 _LAST_CHUNK = 8  # of the prompt, before a decode; it fills the drafter's rows, as a real prefill would
 _TIMINGS = 501
 _ROOM = 32  # tokens past the context, for the steps in flight and their drafts

@@ -53,8 +53,8 @@ def _load_model(wrapper: WorkerWrapperBase) -> None:
 def _pretend_other_ranks(count: int) -> None:
     new_group = dist.new_group
 
-    def without_peers(ranks: Any = None, *arguments: Any, backend: Any = None, **options: Any) -> Any:
-        return new_group(ranks, *arguments, backend="fake" if backend == "gloo" else backend, **options)
+    def without_peers(ranks: Any = None, *, backend: Any = None, **options: Any) -> Any:
+        return new_group(ranks, backend="fake" if backend == "gloo" else backend, **options)
 
     dist.init_process_group("hccl", store=FakeStore(), rank=0, world_size=count)
     dist.new_group = without_peers
