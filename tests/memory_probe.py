@@ -1,18 +1,13 @@
 """Runs inside vLLM's workers, to report where their memory went and how they read the n-gram tables."""
 
-import mmap
-
 import torch
 
 from longcat_ascend.emulator import settings, trace
-from longcat_ascend.model import host_tables
 
-_MAP_NORESERVE = 0x4000
+if settings.current().shapes_only:  # the published tables are larger than a test machine's memory
+    from longcat_ascend.performance import shortcuts
 
-if settings.current().shapes_only:  # the published tables are larger than a test machine, and all zero here anyway
-    host_tables.shared_bytes = lambda identity, size, fill: memoryview(
-        mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    )
+    shortcuts.take()
 
 
 class MemoryProbe:
@@ -45,8 +40,7 @@ class MemoryProbe:
                 output = execute(scheduled, *arguments, **options)
             kinds = [event.kind for event in events]
             if scheduled.total_num_scheduled_tokens:
-                waits = [event.name for event in events if event.kind == "sync"]
-                self.steps.append({"waits": len(waits), "names": waits, "replayed": "replay" in kinds})
+                self.steps.append({"waits": kinds.count("sync"), "replayed": "replay" in kinds})
             return output
 
         runner.execute_model = watched

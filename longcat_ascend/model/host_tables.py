@@ -5,6 +5,7 @@ import weakref
 from itertools import accumulate
 
 import torch
+import torch_npu
 from torch import nn
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
@@ -117,7 +118,7 @@ class MappedTables(_HostTables):
 
 
 def _unmap(cann: ctypes.CDLL, tables: torch.Tensor) -> None:
-    torch.npu.synchronize()
+    torch_npu.npu.synchronize()
     cann.aclrtHostUnregister(ctypes.c_void_p(tables.data_ptr()))
 
 

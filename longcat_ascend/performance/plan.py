@@ -22,7 +22,7 @@ _SEEN_BY_TORCH = {64 * GIB: int(60.96 * GIB), 32 * GIB: int(29.5 * GIB)}
 _DEVICES_IN_A_NODE = {"A2": 8, "A3": 16}
 _TYPICAL_CONTEXTS = (8192, 32_768, 131_072)
 _SAVINGS: dict[str, dict[str, Any]] = {
-    "--ngram-tables auto": {"tables": "auto"},
+    "--ngram-tables host": {"tables": "host"},
     "--quantization w8a8": {"w8a8": True},
     "--kv-cache-dtype int8 --indexer-kv-dtype int8": {"int8_latent_cache": True, "int8_index_cache": True},
 }

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+import torch_npu
 from vllm.config import VllmConfig
 from vllm.distributed import get_dp_group, get_tp_group
 from vllm.logger import init_logger
@@ -38,7 +39,7 @@ def memory_setup(source: Source, vllm_config: VllmConfig) -> memory.Setup:
     model, scheduler, drafts = vllm_config.model_config, vllm_config.scheduler_config, vllm_config.speculative_config
     return memory.Setup(
         source.config,
-        device_bytes=torch.npu.mem_get_info()[1],
+        device_bytes=torch_npu.npu.mem_get_info()[1],
         cards=source.in_replica.count,
         replicas=source.in_engine.count // source.in_replica.count,
         expert_parallel=source.expert_parallel,

@@ -86,7 +86,7 @@ def test_a_w8a8_folder_is_recognised_and_vllm_reads_the_command_as_planned(ask, 
     ("words", "expected"),
     [
         ("--chip A2 --devices 1", "--quantization w8a8"),
-        ("--chip A2 --devices 2 --ngram-tables device", "--ngram-tables auto"),
+        ("--chip A2 --devices 2 --ngram-tables device", "--ngram-tables host"),
         ("--chip A2 --devices 2 --context 900000", "--devices 4"),
         ("--chip A2-32GB --devices 1 --mtp", "--devices 2 --quantization w8a8"),
     ],

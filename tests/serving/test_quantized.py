@@ -116,12 +116,15 @@ def scored_keys(folder, dtype, int8, hidden, latents):
     """What the first indexer picks, beside sinks and window, for as many last positions as there are `latents`."""
     source, length = source_of(Checkpoint.open(folder), dtype, int8_index_cache=int8), len(hidden)
     from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm_ascend.ascend_config import init_ascend_config
 
     from longcat_ascend.model.cache import PAGE, Batch, PagedCache
     from longcat_ascend.model.indexer import Indexer
     from longcat_ascend.model.step import StepPlanner
 
-    with set_current_vllm_config(VllmConfig()):
+    vllm_config = VllmConfig()
+    init_ascend_config(vllm_config)
+    with set_current_vllm_config(vllm_config):
         indexer, planner = Indexer(source, "model.layers.0.self_attn.0.indexer"), StepPlanner(source)
     for cache in (module for module in indexer.modules() if isinstance(module, PagedCache)):
         cache.kv_cache = (torch.zeros(length // PAGE, PAGE, 1, cache.width, dtype=cache.dtype, device="npu"),)
