@@ -4,15 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from vllm.v1.worker.gpu.spec_decode.mtp.config import MTPSpeculatorConfig
+from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.config import MultiModuleMTPSpeculatorConfig
 
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.errors import UserError
 from longcat_ascend.serving.models import LongcatMtp
 
 
-class MtpConfig(MTPSpeculatorConfig):
-    """With n_predict above one, vLLM runs every step over the same rows, each on its own cache: LongCat's rule."""
+class MtpConfig(MultiModuleMTPSpeculatorConfig):
+    """This drafter runs every step over the same rows, each on its own cache, which is LongCat's rule."""
 
     @classmethod
     def draft_hf_overrides(cls, spec: Any) -> Callable[[Any], Any]:
