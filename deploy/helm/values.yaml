@@ -28,6 +28,7 @@ env: {}
 startSeconds: 3600 # to download and load 129 GiB, and capture the graphs
 drainSeconds: 300
 sharedMemory: 16Gi
+hostIPC: false # lets replicas on one node share one copy of the n-gram tables, where those are in host memory
 resources: {requests: {}, limits: {}} # CPU and memory
 nodeSelector: {}
 tolerations: []

@@ -48,9 +48,9 @@ def check_devices(probed: dict[str, Any], wanted: int | None) -> Iterator[Findin
     if devices:
         yield _check_memory(devices)
     if missing := [name for name, present in probed["ops"].items() if not present]:
-        yield Finding("ops", "failed", f"torch_npu lacks {', '.join(missing)}", "Use the supported vllm-ascend image.")
+        yield Finding("ops", "failed", f"missing: {', '.join(missing)}", "Use the supported vllm-ascend image.")
     else:
-        yield Finding("ops", "ok", f"torch_npu has all {len(probed['ops'])}; `longcat-ascend check` runs them")
+        yield Finding("ops", "ok", f"all {len(probed['ops'])} are there; `longcat-ascend check` runs them")
 
 
 def _check_memory(devices: list[dict[str, Any]]) -> Finding:

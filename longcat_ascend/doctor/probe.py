@@ -9,6 +9,7 @@ def probe(wanted_devices: int | None) -> dict[str, Any]:
     import torch
     import torch_npu
     from vllm_ascend.device.device_config import check_ascend_device_type
+    from vllm_ascend.utils import enable_custom_op
 
     from longcat_ascend.model import REQUIRED_OPS
 
@@ -26,6 +27,8 @@ def probe(wanted_devices: int | None) -> dict[str, Any]:
     except RuntimeError as error:
         wrong_build = str(error)
     ops = {name: hasattr(torch_npu, name) for name in REQUIRED_OPS}
+    enable_custom_op()
+    ops["vllm-ascend's npu_sparse_flash_attention"] = hasattr(torch.ops._C_ascend, "npu_sparse_flash_attention")
     return {"devices": devices, "ops": ops, "wrong_build": wrong_build}
 
 

@@ -112,7 +112,8 @@ def test_bad_rollout_settings_touch_no_host(tmp_path, settings):
 def test_the_chart_meets_the_kubernetes_schemas_strictly(tmp_path):
     objects = helm_objects(flags=["--seed", 1], env={"A": 1}, resources={"limits": {"memory": "1Gi"}})
     # The validator knows no LeaderWorkerSet and would pass anything, so it gets the pods inside.
-    group = helm_objects(nodesPerReplica=2)["LeaderWorkerSet/cat-engine"]["spec"]["leaderWorkerTemplate"]
+    group = helm_objects(nodesPerReplica=2, hostIPC=True)["LeaderWorkerSet/cat-engine"]["spec"]["leaderWorkerTemplate"]
+    assert group["workerTemplate"]["spec"]["hostIPC"] is True
     pods = [
         {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": role}, "template": group[f"{role}Template"]}
         for role in ("leader", "worker")

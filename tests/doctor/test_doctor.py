@@ -113,7 +113,7 @@ def test_devices_and_ops():
         "ops": "failed",
     }
     assert "device 1" in found["device memory"].detail
-    assert found["ops"].detail == "torch_npu lacks npu_b"
+    assert found["ops"].detail == "missing: npu_b"
 
 
 def test_versions(monkeypatch):

@@ -79,9 +79,14 @@ spec:
   hostNetwork: true {{- /* HCCL needs it */}}
   dnsPolicy: ClusterFirstWithHostNet
   {{- end }}
+  hostIPC: {{ .Values.hostIPC }}
   {{- include "longcat.gracePeriod" . | nindent 2 }}
   {{- include "longcat.placement" . | nindent 2 }}
+    {{- if .Values.hostIPC }}
+    - {name: shm, hostPath: {path: /dev/shm}} {{- /* it holds the lock under which the tables are filled */}}
+    {{- else }}
     - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote .Values.sharedMemory }}}}
+    {{- end }}
     - {name: device-logs, emptyDir: {}}
     {{- range $index, $path := $paths }}
     - {name: driver-{{ $index }}, hostPath: {path: {{ quote $path }}}}
