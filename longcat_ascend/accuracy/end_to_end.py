@@ -16,7 +16,8 @@ NEW_TOKENS = 12
 # Here errors pile up, and a near tie that falls the other way moves a token far. So quantiles are compared, each
 # only where enough tokens lie above it, and with more room than a block gets.
 _FACTOR = 4
-_FEWEST_TOKENS = {0.5: 6, 0.9: 100}
+_FEWEST_TOKENS = {0.5: 1, 0.9: 100}
+_ROOM_FOR_ONE_REQUEST = 2  # one near tie early in a short request moves all its tokens
 
 
 @dataclass
@@ -25,8 +26,11 @@ class Runs:
 
     main: list[Answer]
     tokens_per_step: float | None  # with MTP
-    prefilled_again: list[Answer] = field(default_factory=list)
     variants: dict[str, list[Answer]] = field(default_factory=dict)
+    prefills: dict[tuple[int, ...], Scores] = field(default_factory=dict)  # of each answer, fed again as a prompt
+
+    def against_prefill(self, answer: Answer, start: int) -> tuple[Scores, Scores]:
+        return answer.generated[start:], self.prefills[tuple(answer.tokens)][len(answer.prompt) - 1 + start :]
 
 
 def main_run(client: Any, prompts: list[Prompt], **how: Any) -> Runs:
@@ -37,13 +41,14 @@ def main_run(client: Any, prompts: list[Prompt], **how: Any) -> Runs:
 
 
 def run_again(client: Any, runs: Runs, graphs: bool = False, mtp: bool = False) -> None:
-    """As one prefill; then without graphs and without drafts, for an engine that has them."""
+    """Without graphs and without drafts, for an engine that has them; then every answer as one prefill."""
     prompts = [answer.prompt for answer in runs.main]
-    runs.prefilled_again = client.complete([answer.tokens for answer in runs.main], 1, True)
     if graphs:
         runs.variants["graph against eager"] = client.complete(prompts, NEW_TOKENS, False, graphs=False)
     if mtp:
         runs.variants["MTP on against off"] = client.complete(prompts, NEW_TOKENS, False, drafts=False)
+    distinct = dict.fromkeys(tuple(answer.tokens) for run in (runs.main, *runs.variants.values()) for answer in run)
+    runs.prefills = {tuple(again.prompt): again.prefilled for again in client.complete([*map(list, distinct)], 1, True)}
 
 
 def compare(runs: Runs, expected: Expected, topk: int, least_noise: float) -> list[Finding]:
@@ -58,30 +63,31 @@ def compare(runs: Runs, expected: Expected, topk: int, least_noise: float) -> li
 
     # Generated tokens have no reference, so they take the noise of the prompts' noisier part.
     noise = max(noise[is_sparse], noise[~is_sparse], key=lambda part: float(part.median()))
-    again = zip(runs.main, runs.prefilled_again, strict=True)
-    pairs = {"decode against prefill": [(a.generated[1:], b.prefilled[len(a.prompt) :]) for a, b in again]}
+    comparisons = {"decode against prefill": [difference(*runs.against_prefill(answer, 1)) for answer in runs.main]}
     for name, answers in runs.variants.items():
-        pairs[name] = [_while_in_step(a, b) for a, b in zip(runs.main, answers, strict=True)]
-    for name, sides in pairs.items():
-        found = difference(*map(Scores.joined, zip(*sides, strict=True)))
-        if len(found.errors):
-            cause = "the same tokens get other logprobs; `check --level blocks` names the block"
-            findings.append(_finding(name, found, noise, _excess(found.errors, noise), cause))
+        comparisons[name] = [_between(runs, *pair) for pair in zip(runs.main, answers, strict=True)]
+    for name, by_request in comparisons.items():
+        found = Difference(*map(torch.cat, zip(*by_request, strict=True)))
+        worst_request = max(_excess(request.errors, noise) for request in by_request) / _ROOM_FOR_ONE_REQUEST
+        cause = "the same tokens get other logprobs; `check --level blocks` may name the block"
+        findings.append(_finding(name, found, noise, max(_excess(found.errors, noise), worst_request), cause))
     return findings
 
 
-def _while_in_step(one: Answer, other: Answer) -> tuple[Scores, Scores]:
-    """The decode steps up to the one that picks another token; after it, the two have different inputs."""
+def _between(runs: Runs, one: Answer, other: Answer) -> Difference:
+    """Step against step, until the two pick different tokens. From there on, each against its own prefill."""
     differ = (i for i, (a, b) in enumerate(zip(one.new_tokens, other.new_tokens, strict=True)) if a != b)
-    rows = slice(1, next(differ, len(one.new_tokens)) + 1)
-    return one.generated[rows], other.generated[rows]
+    parted = next(differ, len(one.new_tokens)) + 1
+    in_step = one.generated[1:parted], other.generated[1:parted]
+    sides = zip(in_step, runs.against_prefill(one, parted), runs.against_prefill(other, parted), strict=True)
+    return difference(*map(Scores.joined, sides))
 
 
 def _excess(errors: Tensor, noise: Tensor) -> float:
     if errors.isinf().any():
         return torch.inf
     shares = [share for share, fewest in _FEWEST_TOKENS.items() if len(errors) >= fewest]
-    ratios = [errors.quantile(share) / noise.quantile(share) for share in shares] or [errors.min() / noise.max()]
+    ratios = [errors.quantile(share) / noise.quantile(share) for share in shares]
     return float(max(ratios)) / _FACTOR
 
 
