@@ -1,6 +1,6 @@
 """Sparse multi-head latent attention, with kv_b_proj absorbed into the query and the output."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch_npu
@@ -8,7 +8,7 @@ from torch import nn
 
 from longcat_ascend.model.cache import Batch
 from longcat_ascend.model.indexer import Indexer
-from longcat_ascend.model.latents import FloatLatents, Int8Latents, rotate
+from longcat_ascend.model.latents import FloatLatents, Int8Latents, Latents, rotate
 from longcat_ascend.model.layers import Linear, Norm, Quantized, quantize
 from longcat_ascend.model.source import Source
 from longcat_ascend.model.step import Step
@@ -48,7 +48,10 @@ class Attention(nn.Module):
         self.caches = nn.ModuleList(latents(source, f"{at}.cache_{number}") for number in range(caches))
 
     def batch(self) -> Batch | None:
-        return self.caches[0].rows.batch()
+        return self._latents(0).rows.batch()
+
+    def _latents(self, cache: int) -> Latents:
+        return cast(Latents, self.caches[cache])
 
     def forward(
         self, x: torch.Tensor, step: Step | None, selection: torch.Tensor | None = None, cache: int = 0
@@ -56,7 +59,7 @@ class Attention(nn.Module):
         """This card's partial sum, and the selection: the given one, else the indexer's."""
         if step is None:  # vLLM is measuring memory; the experts set the peak
             return torch.zeros_like(x), None
-        latents: Any = self.caches[cache]
+        latents = self._latents(cache)
         project = self._prolog if self.use_prolog else self._separate_ops
         if selection is None:
             indexer = self.indexer
@@ -69,7 +72,7 @@ class Attention(nn.Module):
         mixed = latents.attend(queries.absorbed, queries.rotary, selection, step)
         return self.o_proj(_per_head(mixed, self.value_up).flatten(1)), selection
 
-    def _prolog(self, x: torch.Tensor, latents: FloatLatents | Int8Latents, step: Step) -> Queries:
+    def _prolog(self, x: torch.Tensor, latents: Latents, step: Step) -> Queries:
         """Both projections, both norms, rope, the absorption and the cache write, in one op."""
         options = latents.prolog_arguments()
         if is_int8 := self.q_a_proj.scales is not None:
@@ -97,7 +100,7 @@ class Attention(nn.Module):
         )
         return Queries(absorbed, rotary, Quantized(latent, latent_scales.view(-1)) if is_int8 else latent)
 
-    def _separate_ops(self, x: torch.Tensor, latents: FloatLatents | Int8Latents, step: Step) -> Queries:
+    def _separate_ops(self, x: torch.Tensor, latents: Latents, step: Step) -> Queries:
         latents.write(self.kv_a_proj(x), self.kv_a_layernorm, step)
         latent = self.q_a_layernorm(self.q_a_proj(x))
         plain, rotary = self.q_b_proj(latent).view(len(x), len(self.key_up), -1).split(self.head_split, dim=-1)

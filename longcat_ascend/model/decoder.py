@@ -1,5 +1,7 @@
 """The main model, top to bottom."""
 
+from typing import cast
+
 import torch
 from torch import nn
 
@@ -58,8 +60,8 @@ class Decoder(nn.Module):
         self.overlap = source.paths.second_stream
 
     def forward(self, token_ids: torch.Tensor, positions: torch.Tensor, windows: torch.Tensor) -> torch.Tensor:
-        batch = self.layers[0].self_attn[0].batch()
-        planning = Beside(lambda: batch and self.planner(batch, positions), self.overlap)
+        batch = cast(Attention, self.get_submodule("layers.0.self_attn.0")).batch()
+        planning = Beside(lambda: self.planner(batch, positions) if batch else None, self.overlap)
         update, residual = self.embedding(self.embed_tokens(token_ids), windows), None
         step = planning.result()
         for layer in self.layers:

@@ -127,12 +127,13 @@ class StagedTables(_HostTables):
 
     def __init__(self, source: Source, own: list[Piece], tables: torch.Tensor) -> None:
         super().__init__(source, own, tables)
+        self.starts = self.starts.cpu()
         shape = (source.most_tokens, self.columns)
         self.gathered = torch.empty(shape, dtype=tables.dtype, device="cpu", pin_memory=True)
         self.staged = torch.zeros(shape, dtype=tables.dtype, device=source.device)
 
     def stage(self, rows: torch.Tensor) -> None:
-        places = self._places(rows).cpu()  # the one wait; it also ends the last step's copy out of `gathered`
+        places = self._places(rows.cpu())  # the one wait; it also ends the last step's copy out of `gathered`
         gathered = self.gathered[: len(rows)]
         torch.index_select(self.tensor, 0, places.view(-1), out=gathered.view(places.numel(), -1))
         self.staged[: len(rows)].copy_(gathered, non_blocking=True)

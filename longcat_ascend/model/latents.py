@@ -98,3 +98,6 @@ class Int8Latents(nn.Module):
             rope_head_dim=self.lanes,
             **_requests(step),
         )
+
+
+Latents = FloatLatents | Int8Latents

@@ -35,7 +35,8 @@ class MtpHead(nn.Module):
     def forward(self, token_ids: torch.Tensor, previous: torch.Tensor, number: int) -> torch.Tensor:
         if number == 0:
             batch = self.self_attn.batch()
-            self.step, self.selection = batch and self.planner(batch, _positions(batch, len(token_ids))), None
+            self.step = self.planner(batch, _positions(batch, len(token_ids))) if batch else None
+            self.selection = None
         joined = torch.cat([self.enorm(self.embed_tokens(token_ids)), self.hnorm(previous)], dim=-1)
         x, residual = self.input_layernorm(sum_over_cards(self.eh_proj(joined[:, self.columns])), None)
         attended, self.selection = self.self_attn(x, self.step, self.selection, cache=number)

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-import torch
+import torch_npu
 
 Result = TypeVar("Result")
 
 
 @functools.cache
-def _second_stream() -> "torch.npu.Stream":
-    return torch.npu.Stream()
+def _second_stream() -> "torch_npu.npu.Stream":
+    return torch_npu.npu.Stream()
 
 
 class Beside(Generic[Result]):
@@ -23,15 +23,15 @@ class Beside(Generic[Result]):
     def __init__(self, work: Callable[[], Result], overlap: bool) -> None:
         self._work = work  # holds the inputs, whose memory the main stream must not reuse before the wait
         second = _second_stream()  # made by the eager warm-up, so never inside a capture
-        self._stream = second if overlap and torch.npu.is_current_stream_capturing() else None
+        self._stream = second if overlap and torch_npu.npu.is_current_stream_capturing() else None
         if self._stream is None:
             self._result = work()
             return
-        second.wait_stream(torch.npu.current_stream())
-        with torch.npu.stream(second):
+        second.wait_stream(torch_npu.npu.current_stream())
+        with torch_npu.npu.stream(second):
             self._result = work()
 
     def result(self) -> Result:
         if self._stream is not None:
-            torch.npu.current_stream().wait_stream(self._stream)
+            torch_npu.npu.current_stream().wait_stream(self._stream)
         return self._result

@@ -94,7 +94,8 @@ def activations(setup: Setup) -> int:
     tokens = setup.most_tokens * setup.replicas
     experts = tokens * (3 * config.moe_topk + 6) * row  # three rows for each choice, and the layer's hidden states
     sampler = min(setup.most_requests, setup.most_tokens) * config.vocab_size * _SAMPLER_BYTES_PER_LOGIT
-    return max(experts, sampler + setup.most_tokens * row)
+    lookback = (setup.context or config.max_position_embeddings) * config.oe_neighbor_num * 16  # made in that run
+    return max(experts, sampler + setup.most_tokens * row) + lookback
 
 
 def runtime(setup: Setup) -> int:

@@ -22,30 +22,37 @@ class TokenHistory(nn.Module):
     def __init__(self, request_state: Any, length: int, has_drafts: bool) -> None:
         super().__init__()
         most_tokens, device = request_state.max_num_batched_tokens, request_state.device
-        self.table = request_state.all_token_ids.gpu
+        table = request_state.all_token_ids.gpu
+        # Read flat: vllm-ascend found that two-dimensional indexing misreads this table when it is in host memory.
+        self.tokens, self.width = table.view(-1), table.shape[1]
         self.computed = request_state.num_computed_tokens.gpu
         self.has_drafts = has_drafts
-        self.requests = torch.zeros(most_tokens, 1, dtype=torch.int64, device=device)  # each token's row of the table
+        self.row_starts = torch.zeros(most_tokens, 1, dtype=torch.int64, device=device)  # of each token's request
         self.sent = np.zeros(0, dtype=np.int64)
-        self.distances = torch.arange(length, device=device)
-        self.earlier_rows = (torch.arange(most_tokens, device=device)[:, None] - self.distances).clamp(min=0)
+        # For every position: those of its window, and 1 where they are not before the start.
+        earlier = torch.arange(max(self.width, most_tokens), device="cpu")[:, None] - torch.arange(length, device="cpu")
+        self.lookback = torch.stack([earlier.clamp(min=0), (earlier >= 0).long()]).to(device)
 
     def follow(self, batch: Any) -> None:
         """Our one launch outside the graph, if the batch changed. Padding keeps an old row, harmless to read."""
-        requests = np.repeat(batch.idx_mapping_np, batch.num_scheduled_tokens).astype(np.int64, copy=False)
-        if not np.array_equal(requests, self.sent):
-            async_tensor_h2d(requests[:, None], out=self.requests[: len(requests)])
-            self.sent = requests
+        row_starts = np.repeat(batch.idx_mapping_np.astype(np.int64) * self.width, batch.num_scheduled_tokens)
+        if not np.array_equal(row_starts, self.sent):
+            async_tensor_h2d(row_starts[:, None], out=self.row_starts[: len(row_starts)])
+            self.sent = row_starts
 
     def forward(self, token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """[T, length]: newest token first, 0 before the start."""
-        requests = self.requests[: len(positions)]
-        earlier = positions[:, None] - self.distances
-        windows = self.table[requests, earlier]
+        """int64 [T, length]: newest token first, 0 before the start."""
+        row_starts = self.row_starts[: len(positions)]
+        earlier, exists = self.lookback.index_select(1, positions)
+        windows = _take(self.tokens, row_starts + earlier)
         if self.has_drafts:  # a draft enters the table only once it is accepted
-            in_this_step = earlier >= self.computed[requests]
-            windows = torch.where(in_this_step, token_ids[self.earlier_rows[: len(positions)]], windows)
-        return windows.masked_fill_(earlier < 0, 0).long()
+            in_this_step = earlier >= _take(self.computed, row_starts // self.width)
+            windows = torch.where(in_this_step, _take(token_ids, self.lookback[0, : len(positions)]), windows)
+        return windows.long() * exists
+
+
+def _take(values: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    return values.index_select(0, places.view(-1)).view(places.shape)
 
 
 class LongcatModelState(AscendModelState):

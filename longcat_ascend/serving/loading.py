@@ -3,6 +3,7 @@
 import dataclasses
 
 import torch
+import torch_npu
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm_ascend.utils import enable_custom_op
@@ -21,12 +22,12 @@ def source_for(vllm_config: VllmConfig) -> Source:
     # The draft's own model config lacks the user's overrides and context length.
     speculative = vllm_config.speculative_config
     model_config = speculative.target_model_config if speculative else vllm_config.model_config
-    checkpoint = open_checkpoint(model_config)
+    checkpoint = open_checkpoint(model_config, vllm_config.load_config.download_dir)
     parallel = vllm_config.parallel_config
     int8_latent_cache, int8_index_cache = int8_caches(vllm_config)
     source = Source(
         checkpoint,
-        device=torch.device("npu", torch.npu.current_device()),
+        device=torch.device("npu", torch_npu.npu.current_device()),
         dtype=model_config.dtype,
         paths=Paths.fastest(checkpoint.config),
         in_replica=Share.in_replica(),

@@ -1,5 +1,6 @@
 """vLLM features that we do not serve. Each is refused by name, never run wrong or ignored."""
 
+import os
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 
 from longcat_ascend.errors import UserError
 
+_FLASHCOMM = "VLLM_ASCEND_ENABLE_FLASHCOMM1"
 # vllm-ascend options that act on its own attention, MoE or linear layers, none of which this model uses.
 _ASCEND_OPTIONS = (
     "enable_dsa_cp",
@@ -78,6 +80,8 @@ def _features(config: VllmConfig) -> dict[str, tuple[Any, str]]:
             config.load_config.load_format not in ("auto", "hf", "safetensors"),
             "drop it, since each card reads its own slices",
         ),
+        "weights in object storage": (model.model_weights, "copy them to a folder"),
+        "FlashComm": (os.environ.get(_FLASHCOMM, "").strip().lower() in ("1", "true"), f"unset {_FLASHCOMM}"),
         "weight offloading": (
             offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
             "use LONGCAT_ASCEND_NGRAM_TABLES=host or a W8A8 checkpoint",

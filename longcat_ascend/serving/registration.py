@@ -11,14 +11,13 @@ from longcat_ascend.serving.hf_config import MODEL_TYPE, HfConfig
 
 
 def register_model() -> None:
-    config_file.apply(MODEL_TYPE)
-    AutoConfig.register(MODEL_TYPE, HfConfig, exist_ok=True)
     try:
+        config_file.apply(MODEL_TYPE)
+        AutoConfig.register(MODEL_TYPE, HfConfig, exist_ok=True)
         _register_with_vllm()
-    except (ImportError, UserError) as error:
-        # On an upstream that we were not written for, other models must still start.
-        logging.getLogger("vllm.longcat_ascend").debug("LongCat is not available: %s", error)
-        refusal = error if isinstance(error, UserError) else unsupported_upstream(f"a name ({error})")
+    except Exception as error:  # on an upstream that we were not written for, other models must still start
+        refusal = error if isinstance(error, UserError) else unsupported_upstream(f"something ({error})")
+        logging.getLogger("vllm.longcat_ascend").warning("LongCat cannot be served. %s", refusal)
 
         def refuse(*_: Any, **__: Any) -> NoReturn:
             raise refusal

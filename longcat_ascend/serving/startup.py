@@ -1,9 +1,12 @@
 """Checks and defaults that apply while vLLM builds its config, before any worker starts."""
 
+from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download
 from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
 from vllm.logger import init_logger
+from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 from vllm.transformers_utils.model_arch_config_convertor import LongCatFlashModelArchConfigConvertor
 
@@ -42,13 +45,18 @@ class StartupHook(VerifyAndUpdateConfig):
         Paths.fastest(config)
         table_choices()
         check_sizes(config, parallel.tensor_parallel_size, parallel.data_parallel_size, parallel.enable_expert_parallel)
-        open_checkpoint(vllm_config.model_config)
+        open_checkpoint(vllm_config.model_config, vllm_config.load_config.download_dir)
         vllm_config.load_config.load_format = LOAD_FORMAT
         _default_to_decode_graphs(vllm_config)
 
 
-def open_checkpoint(model_config: ModelConfig) -> Checkpoint:
-    return Checkpoint.open(model_config.model, model_config.revision, _config(model_config))
+def open_checkpoint(model_config: ModelConfig, download_dir: str | None) -> Checkpoint:
+    """From where vLLM itself would take the weights."""
+    name, revision = model_config.model, model_config.revision
+    folder = maybe_download_from_modelscope(name, revision, download_dir) or name
+    if not Path(folder).exists():
+        folder = snapshot_download(name, revision=revision, cache_dir=download_dir, token=model_config.hf_token)
+    return Checkpoint.open(folder, config=_config(model_config))
 
 
 def int8_caches(vllm_config: VllmConfig) -> tuple[bool, bool]:
@@ -68,7 +76,7 @@ def _config(model_config: ModelConfig) -> LongcatConfig:
 def _default_to_decode_graphs(vllm_config: VllmConfig) -> None:
     compilation = vllm_config.compilation_config
     compilation.mode = CompilationMode.NONE
-    if compilation.cudagraph_mode is None:
+    if compilation.cudagraph_mode is None and vllm_config.optimization_level > 0:
         compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
     user_sizes = (
         compilation.cudagraph_capture_sizes,

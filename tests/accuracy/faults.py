@@ -172,8 +172,8 @@ def history_lost_at_a_chunk_edge(worker):
     history = worker.model_runner.model_state.history
 
     def only_this_step(module, inputs, windows):
-        earlier = inputs[1][:, None] - module.distances
-        return windows.masked_fill(earlier < module.computed[module.requests[: len(windows)]], 0)
+        earlier, requests = module.lookback[0, inputs[1]], module.row_starts[: len(windows)] // module.width
+        return windows.masked_fill(earlier < module.computed[requests], 0)
 
     with history.register_forward_hook(only_this_step):
         yield

@@ -100,6 +100,18 @@ def test_refuses_to_start_with_no_path_left(guard, op, precision, message):
         guard(precision)
 
 
+def test_refuses_a_device_that_hashes_wrongly(guard):
+    from longcat_ascend.ngram import NgramHash
+
+    forward = NgramHash.forward
+
+    def wrong(hashed, windows):
+        return forward(hashed, windows if windows.is_cpu else windows | 1)
+
+    with patch.object(NgramHash, "forward", wrong), pytest.raises(UserError, match="the n-gram hash is wrong"):
+        guard()
+
+
 def test_refuses_a_wrong_path_that_the_user_forced(guard, monkeypatch):
     monkeypatch.setenv("LONGCAT_ASCEND_PROLOG", "on")
     with misbehaving("prolog_scales_the_latent"), pytest.raises(UserError, match="Unset LONGCAT_ASCEND_PROLOG"):

@@ -40,6 +40,10 @@ def test_the_published_checkpoint_needs_no_flag(tmp_path):
     assert config.compilation_config.cudagraph_mode.name == "FULL_DECODE_ONLY"
 
 
+def test_optimisation_level_zero_means_no_graphs(small):
+    assert configure(small, optimization_level=0).compilation_config.cudagraph_mode.name == "NONE"
+
+
 def test_a_chosen_context_length_is_kept(small):
     assert configure(small, max_model_len=300).model_config.original_max_model_len == 300
 
@@ -53,7 +57,15 @@ def test_a_hub_name_is_served_from_the_hub_cache(small, tmp_path, monkeypatch):
     (repository / "refs" / "main").write_text(commit)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert configure("owner/toy").model_config.architecture == "LongcatCausalLM"
+    model_config = configure("owner/toy").model_config
+    assert model_config.architecture == "LongcatCausalLM"
+
+    from longcat_ascend.serving.startup import open_checkpoint
+
+    model_config.model = "owner/toy"  # as it stays when vLLM is online
+    download_dir = tmp_path / "elsewhere"
+    shutil.copytree(repository, download_dir / repository.name)
+    assert open_checkpoint(model_config, str(download_dir)).folder.is_relative_to(download_dir)
 
 
 @pytest.mark.parametrize("saved_by", ["utf-8-sig", "utf-16", "transformers", "vllm"])
@@ -146,6 +158,18 @@ def test_an_untested_upstream_is_named(small, monkeypatch):
     monkeypatch.setattr(startup.logger, "warning", lambda text, *values: warnings.append(text % values))
     configure(small)
     assert any("vllm-ascend 9.9" in warning for warning in warnings)
+
+
+def test_on_an_unknown_upstream_only_our_model_is_refused(small, monkeypatch):
+    from longcat_ascend.serving import registration
+
+    configure(small)
+    monkeypatch.setattr(registration.HfConfig, "from_dict", registration.HfConfig.from_dict)  # to be restored
+    monkeypatch.delattr("vllm.v1.worker.gpu.spec_decode.speculator_config._CONFIG_BY_TARGET_MODEL_TYPE")
+    monkeypatch.setattr("vllm.transformers_utils.repo_utils.time.sleep", lambda _: None)
+    registration.register_model()
+    with pytest.raises(ValueError, match="Install vllm 0.35.0"):
+        configure(small)
 
 
 def test_other_models_configs_are_read_as_before(small, tmp_path):

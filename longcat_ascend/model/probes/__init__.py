@@ -48,6 +48,8 @@ def _first_sound(trial: Trial, setup: Setup) -> Paths:
             return paths
         faults.append(fault)
     cure = f"Unset {' and '.join(map(variable, forced))}." if forced else "No other path computes it correctly."
+    if not forced and paths != setup.paths and " raised " in faults[0]:  # a device fault fails all that follows it
+        cure += f" If that attempt left the device unusable, start again with {switches(setup.paths, paths)}."
     raise UserError(f"LongCat start-up probe: {faults[0]}. {cure} `longcat-ascend check --level ops` says more.")
 
 

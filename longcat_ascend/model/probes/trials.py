@@ -17,6 +17,7 @@ from longcat_ascend.model.moe import Moe
 from longcat_ascend.model.paths import Paths, variable
 from longcat_ascend.model.probes.rig import Rig, Setup
 from longcat_ascend.model.streams import Beside
+from longcat_ascend.ngram import NgramHash
 
 _NARROW = 128  # for a width that the op in doubt never sees
 
@@ -96,6 +97,18 @@ def _attention(setup: Setup, block: str) -> list[Measure]:
     ]
 
 
+def _hash(setup: Setup, block: str) -> list[Measure]:
+    """Exact int64 products, sums and remainders, far above 2^32; and an EOS at each distance."""
+    config, hashed = setup.config, NgramHash(setup.config)
+    shape, generator = (64, config.oe_neighbor_num), torch.Generator().manual_seed(0)
+    windows = torch.randint(config.vocab_size // 2, config.vocab_size, shape, generator=generator)
+    windows.fill_diagonal_(config.eos_token_id)
+    expected = hashed(windows)
+    is_wrong = (hashed.to(setup.device)(windows.to(setup.device)).cpu() != expected).any(dim=1)
+    errors, noise = torch.where(is_wrong, torch.inf, 0.0), torch.full((len(windows),), setup.precision.least_noise)
+    return [Measure(block, "rows", errors, noise, "they differ from the CPU's")]
+
+
 def _experts(setup: Setup, block: str, **sizes: int) -> list[Measure]:
     """Gating that must not renormalise; groups that end before the rows do; a batch of only identity experts."""
     rig = Rig(setup, [8], **sizes or {"hidden_size": _NARROW, "expert_ffn_hidden_size": _NARROW // 2})
@@ -158,6 +171,7 @@ def _dense(setup: Setup, block: str) -> list[Measure]:
 
 
 DOUBTFUL = (
+    Trial("the n-gram hash", "embedding", _hash),
     Trial("the indexer", "layers.0.self_attn.0.indexer", _selection, ("page_shift", "float32_gates")),
     Trial("attention", "layers.0.self_attn.0", _attention, ("prolog",)),
     Trial("the MoE", "layers.0.mlp", _experts),
