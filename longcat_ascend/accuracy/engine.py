@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -91,4 +92,5 @@ def _call(method: str | Callable[..., Any], arguments: tuple, named: dict[str, A
     except (UserError, ModuleNotFoundError):
         raise
     except Exception as error:  # the parent could not unpickle vLLM's own exceptions without importing it
+        traceback.print_exc()
         raise RuntimeError(repr(error)) from error

@@ -14,8 +14,6 @@ from longcat_ascend.serving.models import LongcatMtp
 class MtpConfig(MultiModuleMTPSpeculatorConfig):
     """This drafter runs every step over the same rows, each on its own cache, which is LongCat's rule."""
 
-    speculator_class = "longcat_ascend.serving.drafter.Drafter"
-
     @classmethod
     def draft_hf_overrides(cls, spec: Any) -> Callable[[Any], Any]:
         return functools.partial(_as_draft, spec.target_model_config.hf_overrides)

@@ -69,8 +69,10 @@ class LongcatMtp(_WithHead):
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         from longcat_ascend.model.mtp import MtpHead
+        from longcat_ascend.patches import draft_positions
         from longcat_ascend.serving.loading import source_for
 
+        draft_positions.apply(LongcatMtp)
         source = source_for(vllm_config)
         super().__init__(source.config.vocab_size)
         self.model = MtpHead(source, vllm_config.speculative_config.num_speculative_tokens)

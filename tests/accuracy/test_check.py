@@ -251,3 +251,11 @@ def test_a_real_server_passes(check, tmp_path):
     assert status == 0, report
     assert report["server_vllm"]
     assert report["plausibility"]["mtp_tokens_per_step"] >= 1
+
+
+@pytest.mark.full
+def test_the_published_top_k_passes_with_mtp(check, tmp_path):
+    """The only context here of over 2,048 tokens, which is where patches/draft_positions.py matters."""
+    status, verdict = check(write_random(tmp_path, "narrow", num_layers=1), "-tp", 1)
+    print(verdict)
+    assert status == 0, verdict
