@@ -1,5 +1,6 @@
 """Trace steps of a real vLLM engine at any size: one of its ranks runs on the emulator, with shapes but no data."""
 
+import importlib.metadata
 import pickle
 import subprocess
 import sys
@@ -65,6 +66,7 @@ def trace(deployment: Deployment, points: Sequence[Point]) -> Traces:
 
 def on_emulator(deployment: Deployment, job: str, points: Sequence[Point]) -> Any:
     """The result of a function of `jobs`, run in a child process that has the deployment's devices."""
+    importlib.metadata.version("vllm")  # if it is absent, say so from here and not in the child's log
     _check(deployment, points)
     chip = CHIPS[deployment.chip]
     settings = Settings(chip.family, deployment.devices, deployment.memory_bytes or chip.memory_bytes, shapes_only=True)
