@@ -60,13 +60,13 @@ class FloatLatents(nn.Module):
 
 
 class Int8Latents(nn.Module):
-    """A row is the latent's int8 codes, the rotary key's bytes, and a float32 scale for each tile of codes."""
+    """A row is the latent's int8 codes, the rotary key in bfloat16, and a float32 scale for each tile of codes."""
 
     def __init__(self, source: Source, at: str) -> None:
         super().__init__()
         config = source.config
         self.softmax_scale, self.rank, self.lanes = config.softmax_scale, config.kv_lora_rank, config.qk_rope_head_dim
-        width = self.rank + self.lanes * source.dtype.itemsize + self.rank // LATENT_TILE * torch.float32.itemsize
+        width = self.rank + self.lanes * 2 + self.rank // LATENT_TILE * 4
         self.rows = PagedCache(f"{at}.latents", width, torch.int8)
         self.no_rotary_keys = torch.empty(0, dtype=source.dtype, device=source.device)
         self.no_clipping = torch.ones(1, dtype=torch.float32, device=source.device)
@@ -85,7 +85,7 @@ class Int8Latents(nn.Module):
     def write(self, projected: torch.Tensor, norm: Norm, step: Step) -> None:
         latent, rotary = projected.split([self.rank, self.lanes], dim=-1)
         codes, scales = quantize(norm(latent.contiguous()).view(-1, LATENT_TILE))
-        parts = (codes, rotate(rotary[:, None], step), scales)
+        parts = (codes, rotate(rotary[:, None], step).bfloat16(), scales)
         self.rows.write(step.slots, torch.cat([part.view(len(latent), -1).view(torch.int8) for part in parts], dim=-1))
 
     def attend(self, query: torch.Tensor, rotary: torch.Tensor, selection: torch.Tensor, step: Step) -> torch.Tensor:

@@ -116,8 +116,9 @@ def cache_per_token(setup: Setup) -> int:
     """Every card of a replica holds the whole cache."""
     config = setup.config
     rank, key = config.kv_lora_rank, config.index_head_dim
-    latent = rank + rank // LATENT_TILE * 4 if setup.int8_latent_cache else rank * setup.float_bytes
-    latent += config.qk_rope_head_dim * setup.float_bytes
+    lanes = config.qk_rope_head_dim
+    int8_row = rank + lanes * 2 + rank // LATENT_TILE * 4
+    latent = int8_row if setup.int8_latent_cache else (rank + lanes) * setup.float_bytes
     index = key + 2 if setup.int8_index_cache else key * setup.float_bytes
     return (2 * config.num_layers + setup.draft_steps) * latent + (config.num_layers + bool(setup.draft_steps)) * index
 

@@ -47,6 +47,8 @@ def guard(vllm_config):
     [
         (BFLOAT16, PUBLISHED),
         (INT8, preset_config("small")),
+        (Precision(torch.float32, False, True, True), preset_config("small")),
+        (Precision(torch.float32, True, True, True), preset_config("small")),
         (Precision(torch.float32), preset_config("narrow", index_topk=40, index_init_tokens=3, index_local_tokens=9)),
         (BFLOAT16, preset_config("small", index_topk=80, zero_expert_num=0)),  # no key is scored
         (BFLOAT16, preset_config("small", index_topk=1, index_init_tokens=0, index_local_tokens=0, moe_topk=1)),
