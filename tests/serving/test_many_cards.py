@@ -4,6 +4,7 @@ import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from longcat_ascend import local_server
 from tests.engine import DTYPE, Answer, Engine, Request, assert_exact, random_prompt
@@ -32,8 +33,7 @@ def test_one_replica(small, small_reference, chip, cards, expert_parallel):
         assert_exact(small_reference, engine.answer([Request(random_prompt(n, "cards")) for n in LENGTHS]))
         held = engine.workers("table_elements")
     config = small_reference.config
-    assert sum(held) == sum(config.ngram_rows) * config.ngram_width
-    assert max(held) < 1.01 * min(held)
+    assert held == (torch.tensor(config.ngram_rows).view(cards, -1).sum(1) * config.ngram_width).tolist()
 
 
 @contextlib.contextmanager

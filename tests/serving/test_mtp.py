@@ -21,7 +21,7 @@ from tests.engine import (
 full = pytest.mark.full
 LONGEST = 384
 # In the last two steps vLLM verifies only the drafts that fit, and so does not redo the draft cache rows of the rest.
-ALL_VERIFIED = LONGEST - 8
+NOT_ALL_VERIFIED = range(LONGEST - 8, LONGEST)
 
 
 def mtp(drafts):
@@ -60,7 +60,7 @@ def assert_exact_with_drafts(engine, reference, requests):
 
     texts = {answer.request: answer.prompt + answer.tokens for answer in answers}
     recorded = [(texts.get(name.split("-")[0], []), *rest) for name, *rest in engine.workers("recorded_drafts")[0]]
-    proposals = [proposal for proposal in recorded if proposal[1] < min(len(proposal[0]), ALL_VERIFIED)]
+    proposals = [p for p in recorded if p[1] < len(p[0]) and p[1] not in NOT_ALL_VERIFIED]
     continued = [text[:known] + [*drafts, 0][:2] for text, known, _, drafts, _ in proposals]
     misses = []
     for (_, _, _, drafts, logits), hidden in zip(proposals, reference.draft_hidden_states(continued), strict=True):
@@ -124,3 +124,12 @@ def test_other_engines(coin, reference, drafts, options):
     with Engine(coin, speculative_config=mtp(drafts), **options) as engine:
         _, accepted = assert_exact_with_drafts(engine, reference, edges())
     assert accepted == set(range(drafts + 1))
+
+
+@full
+def test_a_long_request_after_a_short_one_in_the_same_rows(coin, reference):
+    """Rows left unused by a rejection must not keep the short request's positions, over 16 pages back."""
+    requests = [Request(random_prompt(5, "short"), 10), Request(random_prompt(2400, "long"), 16)]
+    sizes = {"max_model_len": 2560, "max_num_batched_tokens": 1200, "num_gpu_blocks_override": 48}
+    with Engine(coin, speculative_config=mtp(3), **sizes) as engine:
+        assert_exact_with_drafts(engine, reference, requests)

@@ -120,6 +120,11 @@ def test_a_truncated_shard_is_named(copy):
         ({"prefill_context_parallel_size": 2}, "prefill context parallel"),
         ({"tensor_parallel_size": 2, "decode_context_parallel_size": 2}, "decode context parallel"),
         ({"tensor_parallel_size": 2, "enable_expert_parallel": True, "enable_eplb": True}, "expert load balancing"),
+        ({"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}}, "KV transfer"),
+        ({"attention_config": {"backend": "FLASH_ATTN"}}, "another attention backend"),
+        ({"expert_placement_strategy": "round_robin"}, "round-robin experts"),
+        ({"weight_transfer_config": {"backend": "ipc"}}, "weight transfer"),
+        (mtp(num_speculative_tokens_per_batch_size=[(1, 4, 2)]), "num_speculative_tokens_per_batch_size"),
         ({"enable_dbo": True}, "micro-batching"),
         ({"enable_sleep_mode": True}, "sleep mode"),
         ({"kv_cache_dtype": "fp8"}, "latent cache in fp8"),
@@ -144,9 +149,13 @@ def test_an_unserved_setting_is_refused_by_name(small, options, named):
         configure(small, **options)
 
 
-def test_a_mistyped_path_setting_is_refused(small, monkeypatch):
-    monkeypatch.setenv("LONGCAT_ASCEND_PROLOG", "maybe")
-    with pytest.raises(ValueError, match="LONGCAT_ASCEND_PROLOG=maybe"):
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("LONGCAT_ASCEND_PROLOG", "maybe"), ("VLLM_BATCH_INVARIANT", "1"), ("VLLM_ASCEND_ENABLE_FLASHCOMM1", "1")],
+)
+def test_a_bad_variable_is_refused_by_name(small, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=name):
         configure(small)
 
 
