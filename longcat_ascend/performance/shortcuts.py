@@ -27,9 +27,10 @@ _interpret = triton_kernels._interpret
 
 
 def _first_program(kernel: Any, grid: Any, warmup: bool, **arguments: Any) -> None:
-    """A kernel that tiles the logits or the hidden states finds zeros in every tile. One stands for them all."""
+    """A kernel that tiles the logits, the hidden states or new cache pages finds only zeros, so one tile will do."""
     tensors = [(name, value) for name, value in arguments.items() if torch.is_tensor(value)]
-    if callable(grid) or len(grid) == 1 or not shapes_only.skips_data(tensors):
+    is_tiled = shapes_only.skips_data(tensors) or "zero_kv_blocks" in kernel.__name__
+    if callable(grid) or len(grid) == 1 or not is_tiled:
         _interpret(kernel, grid=grid, warmup=warmup, **arguments)
         return
     _interpret(kernel, grid=(1,) * len(grid), warmup=warmup, **arguments)
