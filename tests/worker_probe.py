@@ -51,6 +51,8 @@ class WorkerProbe:
             for attribute in ("cudagraph_manager", "prefill_cudagraph_manager"):
                 if manager := getattr(owner, attribute, None):
                     manager.run_fullgraph = self._counted(name, type(manager).run_fullgraph.__get__(manager))
+        manager = self.model_runner.cudagraph_manager
+        manager.run_pw_graph = self._counted("prefill", type(manager).run_pw_graph.__get__(manager))
 
     def _counted(self, name, function):
         def counting(*arguments):

@@ -89,6 +89,14 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         reduce, size = _reduction(opts), self.size()
         return self._launch("reduce_scatter", input, [output], lambda x: reduce(self._exchange(x.view(size, -1)), 0))
 
+    def alltoall_base(
+        self, output: torch.Tensor, input: torch.Tensor, outputs: list, inputs: list, opts: Any
+    ) -> dist.Work:
+        if outputs or inputs:
+            raise NotImplementedError("all-to-all with split sizes is not emulated")
+        return self._launch("all_to_all", input, [output], lambda x: self._exchange(x.view(self.size(), -1)))
+
+    all_to_all_single = alltoall_base
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
 
     def barrier(self, opts: Any = None) -> dist.Work:

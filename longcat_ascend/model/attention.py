@@ -69,7 +69,8 @@ class Attention(nn.Module):
             selection = indexer(queries.latent, gates.result(), step)
         else:
             queries = project(x, latents, step)
-        mixed = latents.attend(queries.absorbed, queries.rotary, selection, step)
+        absorbed, rotary = step.split.heads_to_tokens(queries.absorbed), step.split.heads_to_tokens(queries.rotary)
+        mixed = step.split.tokens_to_heads(latents.attend(absorbed, rotary, step.split.own(selection), step))
         return self.o_proj(_per_head(mixed, self.value_up).flatten(1)), selection
 
     def _prolog(self, x: torch.Tensor, latents: Latents, step: Step) -> Queries:

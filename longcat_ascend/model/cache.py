@@ -33,8 +33,13 @@ class BatchBuilder(AttentionMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        graphs = vllm_config.compilation_config
+        has_prefill_graphs = graphs.cudagraph_mode.has_piecewise_cudagraphs()
+        self.most_tokens_in_a_graph = graphs.max_cudagraph_capture_size if has_prefill_graphs else 0
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Batch:
+        if common_attn_metadata.num_actual_tokens <= self.most_tokens_in_a_graph:  # vLLM captures prefills from here
+            return self.build_for_cudagraph_capture(common_attn_metadata)
         return self._batch(common_attn_metadata, int(common_attn_metadata.seq_lens_cpu_upper_bound.numpy().max()))
 
     def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Batch:

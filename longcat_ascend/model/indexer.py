@@ -49,10 +49,12 @@ class Indexer(nn.Module):
             return step.selection.fixed
         # The latent carries the attention's q scale. A positive factor on every score changes no ranking.
         queries = self.wq_b(query_latent).view(-1, self.heads, self.width)
-        queries = torch_npu.npu_rotary_mul(queries, *step.index_rope, "interleave")
+        queries = step.split.own(torch_npu.npu_rotary_mul(queries, *step.index_rope, "interleave"))
+        assert gates is not None
+        gates = step.split.own(gates)
         keys = self.keys.pages.view(-1, ranking.page, 1, self.width)
         requests = {
-            "actual_seq_lengths_query": step.batch.query_ends,
+            "actual_seq_lengths_query": step.split.batch.query_ends,
             "actual_seq_lengths_key": ranking.key_lengths,
             "block_table": ranking.block_table,
             "layout_query": "TND",
@@ -66,7 +68,7 @@ class Indexer(nn.Module):
             best = torch_npu.npu_quant_lightning_indexer(codes, keys, gates, scales, key_scales, 0, 0, **requests)
         else:
             best, _ = torch_npu.npu_lightning_indexer(queries, keys, gates, **requests)
-        return step.selection.complete(best)
+        return step.selection.complete(step.split.gathered(best))
 
     def _quantize(self, heads: torch.Tensor) -> Quantized:
         """The rotation keeps dot products and spreads an outlier over all lanes, which int8 then holds better."""

@@ -21,9 +21,9 @@ def rotate(heads: torch.Tensor, step: Step) -> torch.Tensor:
 
 def _requests(step: Step) -> dict[str, Any]:
     return {
-        "block_table": step.batch.block_table,
-        "actual_seq_lengths_query": step.batch.query_ends,
-        "actual_seq_lengths_kv": step.batch.key_lengths,
+        "block_table": step.split.batch.block_table,
+        "actual_seq_lengths_query": step.split.batch.query_ends,
+        "actual_seq_lengths_kv": step.split.batch.key_lengths,
         "sparse_block_size": 1,
         "layout_query": "TND",
         "layout_kv": "PA_BSND",

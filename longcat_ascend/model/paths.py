@@ -18,6 +18,7 @@ class Paths:
     page_shift: bool  # hide the sinks from the indexer, or fetch extra positions and drop them
     float32_gates: bool  # the indexer's head weights in float32, or in the model's dtype
     second_stream: bool  # in graphs, run independent work side by side
+    split_tokens: bool  # in large steps, each card attends for some tokens with all heads, not the other way round
 
     @classmethod
     def fastest(cls, config: LongcatConfig) -> "Paths":
@@ -29,6 +30,7 @@ class Paths:
             page_shift=config.index_init_tokens % SMALLEST_PAGE == 0,
             float32_gates=True,
             second_stream=True,
+            split_tokens=config.num_attention_heads in (2, 4, 8, 16, 32, 64),  # all on one card
         )
         chosen = {}
         for field in fields(cls):

@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from longcat_ascend.model.cache import Batch
+from longcat_ascend.model.parallel import Share
 from longcat_ascend.model.selection import SelectionPlan, SelectionPlanner
 from longcat_ascend.model.source import Source
+from longcat_ascend.model.token_split import FEWEST_TOKENS, NoSplit, TokenSplit
 from longcat_ascend.rope import angles
 
 
@@ -20,7 +22,7 @@ class Rotation(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    batch: Batch
+    split: TokenSplit | NoSplit
     slots: torch.Tensor  # int64 [T]
     rope: Rotation  # [T, 64], for the attention
     index_rope: Rotation  # [T, 1, 128], for the indexer
@@ -32,6 +34,7 @@ class StepPlanner(nn.Module):
         super().__init__()
         config = source.config
         self.dtype = source.dtype
+        self.share = source.in_replica if source.paths.split_tokens else Share()
         # Angles are formed in each step: a table for 983,040 positions would take 0.7 GiB.
         per_position = angles(config, torch.ones(1, device="cpu"))[0]
         self.frequencies = per_position.repeat(2).to(source.device)
@@ -42,12 +45,20 @@ class StepPlanner(nn.Module):
 
     def forward(self, batch: Batch, positions: torch.Tensor) -> Step:
         t = positions.float()[:, None]
+        slots = batch.slots[: len(positions)]
+        if len(slots) < len(
+            positions
+        ):  # after a prefill graph, the drafter gets its padding rows but no slots for them
+            slots = F.pad(slots, (0, len(positions) - len(slots)), value=-1)
+        keys_read = len(positions) * min(batch.longest, self.selection.topk)
+        is_large = self.share.count > 1 and keys_read >= FEWEST_TOKENS * self.selection.topk
+        split = TokenSplit(batch, len(positions), self.share) if is_large else NoSplit(batch)
         return Step(
-            batch,
-            slots=batch.slots[: len(positions)].long(),
+            split,
+            slots=slots.long(),
             rope=self._rotation(t * self.frequencies),
             index_rope=self._rotation(t[:, None] * self.index_frequencies),
-            selection=self.selection(batch, positions),
+            selection=self.selection(split.batch, positions),
         )
 
     def _rotation(self, turns: torch.Tensor) -> Rotation:

@@ -57,7 +57,7 @@ def _pretend_other_ranks(count: int) -> None:
         return new_group(ranks, backend="fake" if backend == "gloo" else backend, **options)
 
     dist.init_process_group("hccl", store=FakeStore(), rank=0, world_size=count)
-    dist.new_group = without_peers
+    dist.new_group = without_peers  # type: ignore[assignment]
     parallel_state.in_the_same_node_as = lambda group, source_rank=0: [True] * dist.get_world_size(group)
     MessageQueue.create_from_process_group = lambda *arguments, **options: None
 

@@ -1,4 +1,4 @@
-"""What the traced engine is spared. None of it changes a launch in a step."""
+"""What the traced engine is spared. None of it adds or removes a launch in a step."""
 
 import math
 import mmap
@@ -12,9 +12,13 @@ _MAP_NORESERVE = 0x4000
 
 
 def take() -> None:
-    from longcat_ascend.model import host_tables, probes
+    from longcat_ascend.model import host_tables, probes, step
+    from longcat_ascend.model.parallel import Share
+    from longcat_ascend.model.token_split import TokenSplit
 
     probes.confirmed = lambda source: source  # it compares float results, and none are computed
+    # The last run of tokens sees the most keys, and the other cards wait for it.
+    vars(step)["TokenSplit"] = lambda batch, count, own: TokenSplit(batch, count, Share(own.count - 1, own.count))
     host_tables.shared_bytes = _unfilled
     triton_kernels._interpret = _first_program
 

@@ -27,7 +27,7 @@ _SETUPS = {
     "8 x A3, MTP": replace(_BASE, mtp=True),
     "8 x A3, host tables": replace(_BASE, tables="host"),
     "8 x A3, W8A8": replace(_BASE, w8a8=True),
-    "8 x A2, W8A8, int8 caches": replace(_BASE, chip="A2", w8a8=True, int8_caches=True),
+    "8 x A3, W8A8, int8 caches": replace(_BASE, w8a8=True, int8_caches=True),
     "8 x A2": replace(_BASE, chip="A2"),
     "8 x A2-32GB": replace(_BASE, chip="A2-32GB"),
     "2 x A2, host tables": replace(_BASE, chip="A2", devices=2, tables="host"),

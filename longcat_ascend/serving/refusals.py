@@ -42,7 +42,7 @@ def refuse_unserved(config: VllmConfig) -> None:
 def _features(config: VllmConfig) -> dict[str, tuple[Any, str]]:
     model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
     attention, compilation, offload = config.attention_config, config.compilation_config, config.offload_config
-    graph_modes = (None, CUDAGraphMode.NONE, CUDAGraphMode.FULL_DECODE_ONLY)
+    graph_modes = (None, CUDAGraphMode.NONE, CUDAGraphMode.FULL_DECODE_ONLY, CUDAGraphMode.FULL_AND_PIECEWISE)
     float_caches = ("auto", str(model.dtype).removeprefix("torch."))
     features = {
         "float16, in which this model overflows": (model.dtype == torch.float16, "use --dtype bfloat16"),
@@ -96,7 +96,7 @@ def _features(config: VllmConfig) -> dict[str, tuple[Any, str]]:
         "torch.compile": (compilation.mode not in (None, CompilationMode.NONE), "drop the compilation mode"),
         f"cudagraph_mode {compilation.cudagraph_mode}": (
             compilation.cudagraph_mode not in graph_modes,
-            "use FULL_DECODE_ONLY or NONE",
+            "use FULL_AND_PIECEWISE, FULL_DECODE_ONLY or NONE",
         ),
     }
     additional: Any = config.additional_config or {}

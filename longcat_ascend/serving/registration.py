@@ -30,7 +30,7 @@ def _register_with_vllm() -> None:
     from vllm.model_executor.model_loader import register_model_loader
 
     from longcat_ascend.checkpoint.config import ARCHITECTURE
-    from longcat_ascend.patches import vllm_tables
+    from longcat_ascend.patches import prefill_graphs, vllm_tables
     from longcat_ascend.serving import startup
     from longcat_ascend.serving.chat import register_parsers
     from longcat_ascend.serving.models import LongcatCausalLM, LongcatMtp, SliceLoader
@@ -40,4 +40,5 @@ def _register_with_vllm() -> None:
     ModelRegistry.register_model(LongcatMtp.__name__, LongcatMtp)
     register_model_loader(startup.LOAD_FORMAT)(SliceLoader)
     vllm_tables.apply(MODEL_TYPE, startup.StartupHook, startup.Sizes, "longcat_ascend.serving.drafts.MtpConfig")
+    prefill_graphs.apply(MODEL_TYPE)
     register_parsers()

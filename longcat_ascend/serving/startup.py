@@ -21,6 +21,7 @@ LOAD_FORMAT = "longcat_slices"
 _LONGEST_THAT_FITS = -1
 # Each graph costs start-up time and device streams, and a padded row costs little beside reading the weights.
 _GRAPH_BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_GRAPH_PREFILL_SIZES = (64, 128, 256, 512, 768, 1024)  # a longer step keeps the device busier than the host
 
 logger = init_logger("vllm.longcat_ascend")
 
@@ -47,7 +48,8 @@ class StartupHook(VerifyAndUpdateConfig):
         check_sizes(config, parallel.tensor_parallel_size, parallel.data_parallel_size, parallel.enable_expert_parallel)
         open_checkpoint(vllm_config.model_config, vllm_config.load_config.download_dir)
         vllm_config.load_config.load_format = LOAD_FORMAT
-        _default_to_decode_graphs(vllm_config)
+        _keep_the_index_dtype_from_upstream(vllm_config)
+        _default_to_graphs(vllm_config)
 
 
 def open_checkpoint(model_config: ModelConfig, download_dir: str | None) -> Checkpoint:
@@ -68,22 +70,38 @@ def int8_caches(vllm_config: VllmConfig) -> tuple[bool, bool]:
     )
 
 
+def _keep_the_index_dtype_from_upstream(vllm_config: VllmConfig) -> None:
+    """With W8A8 on A3, it makes vllm-ascend parse layer names, and assert that none holds two numbers. Ours do."""
+    if vllm_config.attention_config.indexer_kv_dtype == "int8":
+        vllm_config.attention_config.indexer_kv_dtype = "auto"
+        vllm_config.additional_config = {**(vllm_config.additional_config or {}), "enable_sparse_li_c8": True}
+
+
 def _config(model_config: ModelConfig) -> LongcatConfig:
     """From vLLM's copy, so that --hf-overrides counts."""
     return LongcatConfig.from_dict(model_config.hf_config.to_dict())
 
 
-def _default_to_decode_graphs(vllm_config: VllmConfig) -> None:
+def _default_to_graphs(vllm_config: VllmConfig) -> None:
     compilation = vllm_config.compilation_config
     compilation.mode = CompilationMode.NONE
     if compilation.cudagraph_mode is None and vllm_config.optimization_level > 0:
-        compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+        compilation.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
     user_sizes = (
         compilation.cudagraph_capture_sizes,
         compilation.max_cudagraph_capture_size,
         compilation.decode_cudagraph_capture_request_sizes,
         compilation.max_decode_cudagraph_capture_requests,
+        compilation.prefill_cudagraph_capture_token_sizes,
+        compilation.max_prefill_cudagraph_capture_tokens,
     )
     if all(size is None for size in user_sizes):
-        most = min(vllm_config.scheduler_config.max_num_seqs, _GRAPH_BATCH_SIZES[-1])
-        compilation.decode_cudagraph_capture_request_sizes = [*(n for n in _GRAPH_BATCH_SIZES if n < most), most]
+        scheduler = vllm_config.scheduler_config
+        compilation.decode_cudagraph_capture_request_sizes = _up_to(scheduler.max_num_seqs, _GRAPH_BATCH_SIZES)
+        if compilation.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE:
+            sizes = [size for size in _GRAPH_PREFILL_SIZES if size <= scheduler.max_num_batched_tokens]
+            compilation.prefill_cudagraph_capture_token_sizes = sizes
+
+
+def _up_to(most: int, sizes: tuple[int, ...]) -> list[int]:
+    return sorted({min(size, most) for size in sizes})

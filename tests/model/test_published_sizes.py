@@ -34,7 +34,7 @@ def run_blocks(checkpoint, precision, cards, is_fastest):
     from longcat_ascend.model.parallel import Share
     from longcat_ascend.model.probes.rig import Rig, Setup
 
-    setup = Setup(checkpoint.config, torch.device("npu", 0), precision, Paths(*[is_fastest] * 4))
+    setup = Setup(checkpoint.config, torch.device("npu", 0), precision, Paths(*[is_fastest] * 4, split_tokens=False))
     rig, share = Rig(setup, [2100, 9]), Share(cards - 1, cards)
     rig.source = replace(rig.source, checkpoint=checkpoint, in_replica=share, in_engine=share)
     rig.source = replace(rig.source, expert_parallel=not is_fastest)

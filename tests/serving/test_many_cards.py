@@ -31,6 +31,10 @@ MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}']
 def test_one_replica(small, small_reference, chip, cards, expert_parallel):
     with Engine(small, chip=chip, tensor_parallel_size=cards, enable_expert_parallel=expert_parallel) as engine:
         assert_exact(small_reference, engine.answer([Request(random_prompt(n, "cards")) for n in LENGTHS]))
+        # Steps whose tokens are split over the cards: an odd count, and a graph with padding.
+        for lengths in ([3, 150], [160 + 131], [160 + 70]):
+            requests = [Request(random_prompt(n, "split"), 2, sampling={"prompt_logprobs": 2}) for n in lengths]
+            assert_exact(small_reference, engine.answer(requests))
         held = engine.workers("table_elements")
     config = small_reference.config
     assert held == (torch.tensor(config.ngram_rows).view(cards, -1).sum(1) * config.ngram_width).tolist()

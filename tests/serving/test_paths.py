@@ -7,7 +7,8 @@ from longcat_ascend.checkpoint.synthetic import write_random
 from longcat_ascend.reference import load
 from tests.engine import DTYPE, Engine, Request, assert_exact, assert_within_noise, random_prompt
 
-TRODDEN = {f"LONGCAT_ASCEND_{path}": "off" for path in ("PROLOG", "PAGE_SHIFT", "FLOAT32_GATES", "SECOND_STREAM")}
+PATHS = ("PROLOG", "PAGE_SHIFT", "FLOAT32_GATES", "SECOND_STREAM", "SPLIT_TOKENS")
+TRODDEN = {f"LONGCAT_ASCEND_{path}": "off" for path in PATHS}
 full = pytest.mark.full
 
 

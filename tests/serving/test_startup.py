@@ -37,11 +37,19 @@ def test_the_published_checkpoint_needs_no_flag(tmp_path):
     assert config.model_config.dtype == torch.bfloat16
     assert (config.model_config.max_model_len, config.model_config.original_max_model_len) == (983_040, -1)
     assert config.compilation_config.mode == 0
-    assert config.compilation_config.cudagraph_mode.name == "FULL_DECODE_ONLY"
+    assert config.compilation_config.cudagraph_mode.name == "FULL_AND_PIECEWISE"
 
 
 def test_optimisation_level_zero_means_no_graphs(small):
     assert configure(small, optimization_level=0).compilation_config.cudagraph_mode.name == "NONE"
+
+
+def test_w8a8_takes_an_int8_index_cache_on_a3(tmp_path):
+    """There, vllm-ascend would parse our layer names."""
+    from longcat_ascend.serving.startup import int8_caches
+
+    config = configure(write_sparse(tmp_path, PUBLISHED, True), attention_config={"indexer_kv_dtype": "int8"})
+    assert (int8_caches(config), config.attention_config.indexer_kv_dtype) == ((False, True), "auto")
 
 
 def test_a_chosen_context_length_is_kept(small):
