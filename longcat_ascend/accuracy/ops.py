@@ -27,7 +27,7 @@ def try_ops(options: dict[str, Any], config: LongcatConfig, chosen: Precision) -
     torch_npu.npu.config.allow_internal_format = True  # as vllm-ascend's workers do
     enable_custom_op()
     device, cards = torch.device("npu", 0), options["tensor_parallel_size"]
-    setup = Setup(config, device, chosen, Paths.fastest(config), cards, thorough=True)
+    setup = Setup(config, device, chosen, Paths.fastest(config, cards), cards, thorough=True)
     findings: dict[tuple[str, bool], Finding] = {}
     with set_current_vllm_config(vllm_config):
         for precision in dict.fromkeys([chosen, Precision(chosen.dtype), Precision(chosen.dtype, True, True, True)]):

@@ -21,7 +21,7 @@ class Paths:
     split_tokens: bool  # in large steps, each card attends for some tokens with all heads, not the other way round
 
     @classmethod
-    def fastest(cls, config: LongcatConfig) -> "Paths":
+    def fastest(cls, config: LongcatConfig, cards: int = 1) -> "Paths":
         """Every fast way that the ops' documents allow at these sizes and that the user has not switched off."""
         allowed = cls(
             prolog=config.hidden_size in _PROLOG_HIDDEN_SIZES
@@ -30,13 +30,13 @@ class Paths:
             page_shift=config.index_init_tokens % SMALLEST_PAGE == 0,
             float32_gates=True,
             second_stream=True,
-            split_tokens=config.num_attention_heads in (2, 4, 8, 16, 32, 64),  # all on one card
+            split_tokens=cards > 1 and config.num_attention_heads in (2, 4, 8, 16, 32, 64),  # all on one card
         )
         chosen = {}
         for field in fields(cls):
             possible, wish = getattr(allowed, field.name), choice(field.name)
             if wish == "on" and not possible:
-                raise UserError(f"{variable(field.name)}=on does not suit this checkpoint's sizes. Unset it.")
+                raise UserError(f"{variable(field.name)}=on does not suit these sizes or this card count. Unset it.")
             chosen[field.name] = possible and wish != "off"
         return cls(**chosen)
 

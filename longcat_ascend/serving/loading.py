@@ -29,7 +29,7 @@ def source_for(vllm_config: VllmConfig) -> Source:
         checkpoint,
         device=torch.device("npu", torch_npu.npu.current_device()),
         dtype=model_config.dtype,
-        paths=Paths.fastest(checkpoint.config),
+        paths=Paths.fastest(checkpoint.config, parallel.tensor_parallel_size),
         in_replica=Share.in_replica(),
         in_engine=Share.in_engine(),
         most_tokens=vllm_config.scheduler_config.max_num_batched_tokens * parallel.data_parallel_size,

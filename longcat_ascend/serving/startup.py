@@ -43,7 +43,7 @@ class StartupHook(VerifyAndUpdateConfig):
     def verify_and_update_config(vllm_config: VllmConfig) -> None:
         config, parallel = _config(vllm_config.model_config), vllm_config.parallel_config
         refuse_unserved(vllm_config)
-        Paths.fastest(config)
+        Paths.fastest(config, parallel.tensor_parallel_size)
         table_choices()
         check_sizes(config, parallel.tensor_parallel_size, parallel.data_parallel_size, parallel.enable_expert_parallel)
         open_checkpoint(vllm_config.model_config, vllm_config.load_config.download_dir)

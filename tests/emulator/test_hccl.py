@@ -23,7 +23,8 @@ def collectives(x, pair):
     dist.all_gather_into_tensor(gathered, x)
     dist.all_gather(parts, x)
     dist.reduce_scatter_tensor(scattered, x)
-    return total, largest, first, paired, gathered, torch.stack(parts), scattered
+    dist.all_to_all_single(traded := torch.empty_like(x), x)
+    return total, largest, first, paired, gathered, torch.stack(parts), scattered, traded
 
 
 def one_rank(rank, port):
@@ -33,6 +34,7 @@ def one_rank(rank, port):
         every = torch.randint(50, (RANKS, 2 * RANKS), generator=torch.Generator().manual_seed(0)).to(dtype)
         total, paired = every.sum(0), every[1] if rank == 1 else every[0] + every[2]
         expected = [total, every.amax(0), every[1], paired, every.flatten(), every, total.chunk(RANKS)[rank]]
+        expected.append(every.chunk(RANKS, dim=1)[rank].flatten())
         x = torch.zeros(2 * RANKS, dtype=dtype, device="npu")
         graph, replayed = capture(lambda x=x: collectives(x, pair))
         x.copy_(every[rank])

@@ -31,8 +31,8 @@ def guard(vllm_config):
     """Returns the paths that it switched off, and its warnings."""
     from longcat_ascend.model import probes
 
-    def run(precision=BFLOAT16, config=SMALL):
-        wanted = Paths.fastest(config)
+    def run(precision=BFLOAT16, config=SMALL, cards=1):
+        wanted = Paths.fastest(config, cards)
         with patch.object(probes, "_on_any_card", str), patch.object(probes.logger, "warning") as warning:
             paths = probes.sound_paths.__wrapped__(probes.Setup(config, torch.device("npu", 0), precision, wanted))
         assert not vllm_config.compilation_config.static_forward_context
@@ -72,6 +72,21 @@ def test_takes_the_other_path_and_says_so(guard, op, setting):
         switched, warnings = guard()
     assert switched == {setting}
     assert f"LONGCAT_ASCEND_{setting.upper()}=off" in warnings
+
+
+def test_an_op_that_refuses_a_request_with_no_query_keeps_tokens_unsplit(guard, monkeypatch):
+    from longcat_ascend.emulator.ops.kernels import KERNELS
+
+    assert guard(cards=2) == (set(), "")
+    name = "_C_ascend::npu_sparse_flash_attention"
+    attend = KERNELS[name]
+
+    def refusing(*arguments, **named):
+        assert named["actual_seq_lengths_query"][0] > 0
+        return attend(*arguments, **named)
+
+    monkeypatch.setitem(KERNELS, name, refusing)
+    assert guard(cards=2)[0] == {"split_tokens"}
 
 
 def test_a_graph_that_loses_its_second_stream_gets_only_one(guard):

@@ -121,6 +121,8 @@ class Rig:
                 torch.cat([self._slots[rows], torch.full((padding,), -1)]),
             )
             ends, key_lengths, table, slots = (self.on_device(part.int()) for part in parts)
+            if self.source.paths.split_tokens:  # a card then sees requests whose queries are all on other cards
+                ends, key_lengths, table = (torch.cat([torch.zeros_like(x[:1]), x]) for x in (ends, key_lengths, table))
             rows = torch.cat([rows, rows.new_zeros(padding)])
             batch = Batch(ends, key_lengths, table, slots, longest=max(self.lengths))
             yield planner(batch, self.on_device(self.positions[rows])), rows

@@ -172,8 +172,8 @@ def _dense(setup: Setup, block: str) -> list[Measure]:
 
 DOUBTFUL = (
     Trial("the n-gram hash", "embedding", _hash),
-    Trial("the indexer", "layers.0.self_attn.0.indexer", _selection, ("page_shift", "float32_gates")),
-    Trial("attention", "layers.0.self_attn.0", _attention, ("prolog",)),
+    Trial("the indexer", "layers.0.self_attn.0.indexer", _selection, ("page_shift", "float32_gates", "split_tokens")),
+    Trial("attention", "layers.0.self_attn.0", _attention, ("prolog", "split_tokens")),
     Trial("the MoE", "layers.0.mlp", _experts),
     Trial("a second stream", "layers.0.mlps.1", _second_stream, ("second_stream",)),
 )
