@@ -228,7 +228,7 @@ def test_the_whole_check_names_the_block_in_which_the_reference_differs(check, t
     assert failed == [(block, "selection"), ("logits", "prefill against the reference")]
     assert {finding["level"] for finding in report["findings"]} == {"ops", "blocks", "end-to-end"}
     assert report["versions"]["vllm-ascend"]
-    assert all(report["paths"].values())
+    assert [path for path, is_on in report["paths"].items() if not is_on] == ["split_tokens"]  # there is one card
     assert f"Error by position: {block}" in (tmp_path / "page.html").read_text("utf-8")
 
 

@@ -96,7 +96,7 @@ def test_the_toys_answers_are_unchanged(served, combination):
     result = served(combination)
     assert result.recites
     assert result.accepted > 0.9  # a broken MTP head would only be slow
-    assert [sorted(card) for card in result.replays] == [["draft", "main"]] * combination.cards
+    assert [sorted(card) for card in result.replays] == [["draft", "main", "prefill"]] * combination.cards
 
 
 @full
