@@ -73,7 +73,7 @@ def write(path: Path, expected: Expected, belongs_to: dict[str, str]) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(save(tensors, {_FORMAT_KEY: _FORMAT, "content": _digest(save(tensors)), **belongs_to}))
+            file.write(save(tensors, {_FORMAT_KEY: _FORMAT, "content": _checksum(tensors), **belongs_to}))
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -103,7 +103,7 @@ def read(path: Path, belongs_to: dict[str, str]) -> Expected:
             raise UserError(f"{path} was computed for {other}. {_AGAIN}, with the options that you give now.")
     with safe_open(path, "pt") as file:
         tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
-    if header.get("content") != _digest(save(tensors)):
+    if header.get("content") != _checksum(tensors):
         raise UserError(f"{path} is damaged. Copy it again. Or: {_AGAIN}.")
     return Expected(*(Scores(tensors[f"{side}.tokens"], tensors[f"{side}.logprobs"]) for side in Expected._fields))
 
@@ -121,6 +121,11 @@ def _header(path: Path, cure: str) -> dict[str, str]:
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def _checksum(tensors: dict[str, torch.Tensor]) -> str:
+    """Of the values, so that it does not change with the way that a release of safetensors lays them out."""
+    return _digest(b"".join(tensors[name].numpy().tobytes() for name in sorted(tensors)))
 
 
 def _fingerprint(checkpoint: Checkpoint) -> str:

@@ -40,4 +40,4 @@ def _first_program(kernel: Any, grid: Any, warmup: bool, **arguments: Any) -> No
     _interpret(kernel, grid=(1,) * len(grid), warmup=warmup, **arguments)
     moved = triton_kernels._traffic.get().bytes
     for direction in moved:
-        moved[direction] *= math.prod(grid)
+        moved[direction] *= int(math.prod(grid))  # a numpy integer would be dropped from the trace

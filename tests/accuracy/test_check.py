@@ -10,6 +10,7 @@ import sys
 import threading
 from html.parser import HTMLParser
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 import torch
@@ -119,6 +120,14 @@ def test_a_server_with_other_weights_fails_alike_against_a_saved_reference(check
         assert check(tiny, "--url", url, "--reference", saved, "--json")[1]["findings"] == direct["findings"]
     assert (status, direct["first_divergence"]) == (1, "logits")
     assert [finding["passed"] for finding in direct["findings"]] == [False, True]
+
+
+@pytest.mark.parametrize("stored", sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda path: path.name)
+def test_what_a_release_stored_still_opens_and_means_the_same(check, stored):
+    """Each folder holds a release's own W8A8 checkpoint and its saved reference. Never make one again."""
+    with serving(stored / "w8a8") as url:
+        status, verdict = check(stored / "w8a8", "--url", url, "--reference", stored / "reference")
+    assert status == 0, verdict
 
 
 def test_a_server_that_is_wrong_only_in_decode_fails(check, tiny):
