@@ -201,11 +201,12 @@ def random_traffic(seed, count, longest=330):
         shared = draw.choice(stems)[: draw.choice([0, 127, 128, 129, 256, draw.randrange(longest - 40)])]
         prompt = shared + random_prompt(draw.randint(1, 40), f"{seed} {number}")
         arrives = draw.randrange(2 * count)
-        aborted = arrives + draw.randint(1, 4) if draw.random() < 0.2 else None
-        requests.append(Request(prompt, draw.randint(1, 12), arrives, aborted))
+        aborted = arrives + draw.randint(1, 4) if draw.random() < 0.2 or number == count // 2 else None
+        new_tokens = 30 if aborted else draw.randint(1, 12)  # too many to be done before the abort
+        requests.append(Request(prompt, new_tokens, arrives, aborted))
     return requests
 
 
-def crowded_traffic(seed):
+def crowded_traffic(seed, new_tokens=10):
     """Requests that each outgrow their pages while decoding, so that a cache of eight pages must evict some."""
-    return [Request(random_prompt(length, seed), 10) for length in (250, 251, 252, 124)]
+    return [Request(random_prompt(length, seed), new_tokens) for length in (250, 251, 252, 124)]

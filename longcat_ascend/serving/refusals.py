@@ -39,6 +39,11 @@ def refuse_unserved(config: VllmConfig) -> None:
         raise UserError("longcat-ascend does not serve " + "; nor ".join(found) + ".")
 
 
+def allows_prefill_graphs(config: VllmConfig) -> bool:
+    """If one replica's decode step falls into a prefill graph, vLLM's drafter fails an assertion on an idle one."""
+    return config.speculative_config is None or config.parallel_config.data_parallel_size == 1
+
+
 def _features(config: VllmConfig) -> dict[str, tuple[Any, str]]:
     model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
     attention, compilation, offload = config.attention_config, config.compilation_config, config.offload_config
@@ -97,6 +102,10 @@ def _features(config: VllmConfig) -> dict[str, tuple[Any, str]]:
         f"cudagraph_mode {compilation.cudagraph_mode}": (
             compilation.cudagraph_mode not in graph_modes,
             "use FULL_AND_PIECEWISE, FULL_DECODE_ONLY or NONE",
+        ),
+        "prefill graphs with both MTP and data parallel": (
+            compilation.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE and not allows_prefill_graphs(config),
+            "use cudagraph_mode FULL_DECODE_ONLY",
         ),
     }
     additional: Any = config.additional_config or {}

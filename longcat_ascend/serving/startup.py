@@ -15,13 +15,14 @@ from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.model.limits import check_sizes
 from longcat_ascend.model.paths import Paths, table_choices
-from longcat_ascend.serving.refusals import refuse_unserved
+from longcat_ascend.serving.refusals import allows_prefill_graphs, refuse_unserved
 
 LOAD_FORMAT = "longcat_slices"
 _LONGEST_THAT_FITS = -1
 # Each graph costs start-up time and device streams, and a padded row costs little beside reading the weights.
 _GRAPH_BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _GRAPH_PREFILL_SIZES = (64, 128, 256, 512, 768, 1024)  # a longer step keeps the device busier than the host
+_UNSET = (None, None)  # a list of sizes, and its maximum
 
 logger = init_logger("vllm.longcat_ascend")
 
@@ -83,24 +84,19 @@ def _config(model_config: ModelConfig) -> LongcatConfig:
 
 
 def _default_to_graphs(vllm_config: VllmConfig) -> None:
-    compilation = vllm_config.compilation_config
-    compilation.mode = CompilationMode.NONE
-    if compilation.cudagraph_mode is None and vllm_config.optimization_level > 0:
-        compilation.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
-    user_sizes = (
-        compilation.cudagraph_capture_sizes,
-        compilation.max_cudagraph_capture_size,
-        compilation.decode_cudagraph_capture_request_sizes,
-        compilation.max_decode_cudagraph_capture_requests,
-        compilation.prefill_cudagraph_capture_token_sizes,
-        compilation.max_prefill_cudagraph_capture_tokens,
-    )
-    if all(size is None for size in user_sizes):
-        scheduler = vllm_config.scheduler_config
-        compilation.decode_cudagraph_capture_request_sizes = _up_to(scheduler.max_num_seqs, _GRAPH_BATCH_SIZES)
-        if compilation.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE:
-            sizes = [size for size in _GRAPH_PREFILL_SIZES if size <= scheduler.max_num_batched_tokens]
-            compilation.prefill_cudagraph_capture_token_sizes = sizes
+    graphs, scheduler = vllm_config.compilation_config, vllm_config.scheduler_config
+    graphs.mode = CompilationMode.NONE
+    if graphs.cudagraph_mode is None and vllm_config.optimization_level > 0:
+        with_prefills = allows_prefill_graphs(vllm_config)
+        graphs.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE if with_prefills else CUDAGraphMode.FULL_DECODE_ONLY
+    if (graphs.cudagraph_capture_sizes, graphs.max_cudagraph_capture_size) != _UNSET:  # these set both kinds
+        return
+    if (graphs.decode_cudagraph_capture_request_sizes, graphs.max_decode_cudagraph_capture_requests) == _UNSET:
+        graphs.decode_cudagraph_capture_request_sizes = _up_to(scheduler.max_num_seqs, _GRAPH_BATCH_SIZES)
+    prefill_sizes = (graphs.prefill_cudagraph_capture_token_sizes, graphs.max_prefill_cudagraph_capture_tokens)
+    if prefill_sizes == _UNSET and graphs.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE:
+        sizes = [size for size in _GRAPH_PREFILL_SIZES if size <= scheduler.max_num_batched_tokens]
+        graphs.prefill_cudagraph_capture_token_sizes = sizes
 
 
 def _up_to(most: int, sizes: tuple[int, ...]) -> list[int]:

@@ -76,8 +76,10 @@ def test_dummy_runs_between_steps_change_nothing(engine, small_reference):
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 8))])
 def test_random_traffic(engine, small_reference, seed):
     hits, preemptions = engine.count("prefix_cache_hits"), engine.count("num_preemptions")
-    requests = crowded_traffic(seed) + random_traffic(seed, 12)
-    engine.call(set_chunk_size, 17 + seed * 89 % 143)
+    chunk = 17 + seed * 89 % 143
+    # With small chunks, a request must decode for longer to meet those behind it.
+    requests = crowded_traffic(seed, max(10, 800 // chunk)) + random_traffic(seed, 12)
+    engine.call(set_chunk_size, chunk)
     try:
         answers = engine.answer(requests)
     finally:

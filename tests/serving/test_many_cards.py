@@ -93,6 +93,13 @@ def test_data_parallel_with_an_idle_replica(small, small_reference, tmp_path, fl
 
 
 @full
+def test_more_drafting_requests_than_the_graphs_hold_beside_an_idle_replica(small, small_reference, tmp_path):
+    flags = ["--data-parallel-size", "2", *MTP, "-cc.max_decode_cudagraph_capture_requests=1"]
+    with nodes(small, tmp_path, flags) as server, ThreadPoolExecutor() as pool:
+        assert_exact(small_reference, list(pool.map(lambda length: ask(server, length, 0), (3, 4, 5))))
+
+
+@full
 def test_tensor_parallel_over_two_nodes(small, small_reference, tmp_path):
     both = ["--tensor-parallel-size", "2", "--nnodes", "2", "--master-port", str(local_server.free_port())]
     cards = [{"ASCEND_RT_VISIBLE_DEVICES": card} for card in "01"]

@@ -44,6 +44,24 @@ def test_optimisation_level_zero_means_no_graphs(small):
     assert configure(small, optimization_level=0).compilation_config.cudagraph_mode.name == "NONE"
 
 
+@pytest.mark.parametrize(
+    ("chosen", "decodes", "prefills"),
+    [
+        ({}, [1, 2, 4, 8, 12], [64, 128, 256]),
+        ({"decode_cudagraph_capture_request_sizes": [1, 3]}, [1, 3], [64, 128, 256]),
+        ({"prefill_cudagraph_capture_token_sizes": [100]}, [1, 2, 4, 8, 12], [100]),
+    ],
+)
+def test_choosing_one_kind_of_graph_sizes_keeps_the_other_kinds_defaults(small, chosen, decodes, prefills):
+    graphs = configure(small, max_num_seqs=12, max_num_batched_tokens=300, compilation_config=chosen).compilation_config
+    assert graphs.decode_cudagraph_capture_request_sizes == decodes
+    assert graphs.prefill_cudagraph_capture_token_sizes == prefills
+
+
+def test_mtp_with_data_parallel_captures_only_decode_steps(small):
+    assert configure(small, data_parallel_size=2, **mtp()).compilation_config.cudagraph_mode.name == "FULL_DECODE_ONLY"
+
+
 def test_w8a8_takes_an_int8_index_cache_on_a3(tmp_path):
     """There, vllm-ascend would parse our layer names."""
     from longcat_ascend.serving.startup import int8_caches
@@ -144,6 +162,10 @@ def test_a_truncated_shard_is_named(copy):
         ({"quantization": "fp8"}, "--quantization fp8"),
         ({"compilation_config": {"mode": 3}}, "torch.compile"),
         ({"compilation_config": {"cudagraph_mode": "PIECEWISE"}}, "PIECEWISE"),
+        (
+            mtp() | {"data_parallel_size": 2, "compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE"}},
+            "prefill graphs with both MTP and data parallel",
+        ),
         ({"additional_config": {"enable_kv_nz": True}}, "enable_kv_nz"),
         ({"hf_overrides": {"norm_topk_prob": True}}, "norm_topk_prob"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative method ngram"),
