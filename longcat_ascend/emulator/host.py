@@ -96,6 +96,13 @@ def _fit_the_cache_to_a_device_smaller_than_any_card(worker_module: Any) -> None
 
 
 @after_import("vllm_ascend.worker.worker")
+def _leave_a_small_device_its_warm_up(worker_module: Any) -> None:
+    """vllm-ascend shrinks the batch by how far free memory is below 16 GiB, and fails once no request fits in it."""
+    if SETTINGS.memory_bytes < _SMALLEST_CARD:
+        worker_module._warmup_token_budget = lambda free_bytes, headroom, tokens: tokens
+
+
+@after_import("vllm_ascend.worker.worker")
 @after_import("vllm_ascend.worker.v2.model_runner")
 def _spare_the_collector_the_imports(module: Any) -> None:
     """vLLM collects garbage a dozen times as it starts, each time through the millions of objects of its imports."""

@@ -117,8 +117,9 @@ def test_random_traffic(engine, reference, seed):
         pytest.param(1, {}, marks=full),
         pytest.param(3, {"enforce_eager": True, "async_scheduling": False}, marks=full),
         pytest.param(3, {"tensor_parallel_size": 2, "enable_expert_parallel": True, "chip": "A3"}, marks=full),
+        pytest.param(3, {"max_num_batched_tokens": 32, "num_gpu_blocks_override": None}, marks=full),
     ],
-    ids=["two-cards", "one-draft", "eager", "expert-parallel"],
+    ids=["two-cards", "one-draft", "eager", "expert-parallel", "small-steps-on-a-full-device"],
 )
 def test_other_engines(coin, reference, drafts, options):
     with Engine(coin, speculative_config=mtp(drafts), **options) as engine:
