@@ -35,7 +35,8 @@ def test_the_demo_speaks_and_agrees():
 
 @pytest.mark.full
 def test_ctrl_c_stops_the_server():
-    with subprocess.Popen(["longcat-ascend", "demo"], stdout=PIPE, text=True) as child:
+    command = ["env", "--default-signal=INT", "longcat-ascend", "demo"]  # a shell's background jobs inherit it ignored
+    with subprocess.Popen(command, stdout=PIPE, text=True) as child:
         assert any(line.startswith("User:") for line in child.stdout)
         servers = psutil.Process(child.pid).children(recursive=True)
         child.send_signal(signal.SIGINT)
