@@ -13,7 +13,7 @@ from vllm.distributed import get_tp_group
 from longcat_ascend.model.cache import Batch
 from longcat_ascend.model.parallel import Share
 
-FEWEST_TOKENS = 128  # with a full selection each; below this, the trade costs more than it saves
+FEWEST_TOKENS = 32  # with a full selection each; the modelled trade breaks even at 16 to 24
 
 
 class NoSplit:

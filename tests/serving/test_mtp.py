@@ -127,6 +127,14 @@ def test_other_engines(coin, reference, drafts, options):
     assert accepted == set(range(drafts + 1))
 
 
+def test_decode_graphs_that_split_tokens_over_cards(coin, reference):
+    """Eight requests with their drafts are enough. As they end, the second card is left with little but padding."""
+    requests = [Request(random_prompt(120 + 3 * number, "split"), 24 - 2 * number) for number in range(8)]
+    sizes = {"tensor_parallel_size": 2, "max_num_seqs": 8, "max_num_batched_tokens": 1100}
+    with Engine(coin, speculative_config=mtp(3), **sizes) as engine:
+        assert_exact_with_drafts(engine, reference, requests)
+
+
 @full
 def test_a_long_request_after_a_short_one_in_the_same_rows(coin, reference):
     """Rows left unused by a rejection must not keep the short request's positions, over 16 pages back."""
