@@ -68,6 +68,14 @@ def test_several_sampled_answers_to_one_prompt(engine, small_reference):
     assert_exact(small_reference, answers)
 
 
+def test_requests_with_different_sampling_options_in_one_batch(engine, small_reference):
+    options = [{"top_p": 0.9, "top_k": 4}, {"repetition_penalty": 1.2, "min_p": 0.1}, {"allowed_token_ids": [3, 4]}]
+    requests = [Request(random_prompt(40, 0), sampling={"temperature": 1.0, "seed": 1} | one) for one in options]
+    answers = engine.answer(requests)
+    assert set(answers[-1].tokens) <= {3, 4}
+    assert_exact(small_reference, answers)
+
+
 def test_dummy_runs_between_steps_change_nothing(engine, small_reference):
     requests = [Request(random_prompt(length, "dummy"), 5) for length in (3, 200, 130)]
     assert_exact(small_reference, engine.answer(requests, between_steps="dummy_run"))
