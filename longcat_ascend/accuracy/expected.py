@@ -124,8 +124,9 @@ def _digest(content: bytes) -> str:
 
 
 def _checksum(tensors: dict[str, torch.Tensor]) -> str:
-    """Of the values, so that it does not change with the way that a release of safetensors lays them out."""
-    return _digest(b"".join(tensors[name].numpy().tobytes() for name in sorted(tensors)))
+    """Of the types, shapes and values, not of the way that a release of safetensors lays them out."""
+    arrays = (tensors[name].numpy() for name in sorted(tensors))
+    return _digest(b"".join(f"{array.dtype}{array.shape}".encode() + array.tobytes() for array in arrays))
 
 
 def _fingerprint(checkpoint: Checkpoint) -> str:

@@ -167,6 +167,8 @@ def test_a_saved_reference_is_refused_for_anything_else(check, tiny, saved, tmp_
     assert "not a whole one" in refusal(tiny, changed)
     changed.write_bytes(content[:-100] + bytes(100))
     assert "damaged" in refusal(tiny, changed)
+    changed.write_bytes(content.replace(b'"F32"', b'"I32"', 1))
+    assert "damaged" in refusal(tiny, changed)
     save_file(load_file(saved), changed, safe_open(saved, "pt").metadata() | {"longcat_ascend_reference": "2"})
     assert "format 2" in refusal(tiny, changed)
 
