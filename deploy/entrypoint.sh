@@ -77,7 +77,7 @@ serve() {
     local flags=(--tensor-parallel-size "$tensor_parallel" --shutdown-timeout "${LONGCAT_DRAIN_SECONDS:-300}")
     flags+=(--served-model-name "${LONGCAT_MODEL_NAME:-longcat}")
     # shellcheck disable=SC2207 # none of these flags holds a space or a wildcard
-    flags+=($(python3 -c 'from longcat_ascend.serve_flags import SERVE_FLAGS; print(*SERVE_FLAGS)'))
+    flags+=($(python3 -c 'from longcat_ascend.spec.serve_flags import SERVE_FLAGS; print(*SERVE_FLAGS)'))
     if ((rank == 0)); then
         [[ ${VLLM_API_KEY:-} =~ ^[[:graph:]]+$ ]] ||
             fail "set VLLM_API_KEY to a secret with no spaces or line breaks, such as the output of: openssl rand -hex 32"

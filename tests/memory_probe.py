@@ -5,7 +5,7 @@ import torch
 from longcat_ascend.emulator import settings, trace
 
 if settings.current().shapes_only:  # the published tables are larger than a test machine's memory
-    from longcat_ascend.performance import shortcuts
+    from longcat_ascend.bench import shortcuts
 
     shortcuts.take()
 

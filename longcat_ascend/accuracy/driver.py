@@ -13,7 +13,8 @@ from longcat_ascend.accuracy.scores import TOP, Answer, Scores
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.emulator import settings as emulator
 from longcat_ascend.errors import UserError
-from longcat_ascend.model.limits import check_sizes
+from longcat_ascend.spec.engine import EngineSpec
+from longcat_ascend.spec.limits import fill_devices
 
 
 class Driver:
@@ -25,9 +26,7 @@ class Driver:
         present = torch_npu.npu.device_count()
         if present < (cards or 1):
             raise UserError(f"The check needs {cards or 1} NPUs and sees {present}. Lower -tp, or run `doctor`.")
-        check_sizes(config, cards or 1, expert_parallel=expert_parallel)
-        if cards is None:
-            cards = max(count for count in range(1, present + 1) if _divides(config, count, expert_parallel))
+        cards = fill_devices(config, EngineSpec(enable_expert_parallel=expert_parallel), present, cards).ranks
         is_emulated = emulator.active()
         cann = None if is_emulated else torch_npu.utils.get_cann_version()
         packages = {name: versions.installed(name) for name in (*versions.ENGINE, "torch-npu", "triton-ascend")}
@@ -87,14 +86,6 @@ class Driver:
             outputs |= {output.request_id: output for output in engine.step()}
         self.llm.collective_rpc("set_up_run", args=(None, True))
         return [_answer(outputs[name]) for name in names]
-
-
-def _divides(config: LongcatConfig, cards: int, expert_parallel: bool) -> bool:
-    try:
-        check_sizes(config, cards, expert_parallel=expert_parallel)
-    except UserError:
-        return False
-    return True
 
 
 def _answer(output: Any) -> Answer:

@@ -13,7 +13,9 @@ from safetensors.torch import save
 
 from longcat_ascend.accuracy.prompts import Prompt
 from longcat_ascend.accuracy.scores import Scores
+from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.reader import Checkpoint
+from longcat_ascend.checkpoint.weight_format import BFLOAT16
 from longcat_ascend.comparison import Judge, Precision
 from longcat_ascend.errors import UserError
 from longcat_ascend.reference.batch import Cache, pack
@@ -22,6 +24,13 @@ _FORMAT_KEY, _FORMAT = "longcat_ascend_reference", "1"
 _AGAIN = "Make it again with `longcat-ascend check CHECKPOINT --save-reference FILE`"
 _HASHED_WHOLE = 2 << 30
 _SAMPLES, _SAMPLE_BYTES = 4, 16 << 10
+# Saved files hold a hash of these keys, in this order, so the lists must never change.
+_HASHED_KEYS = """vocab_size hidden_size num_layers ffn_hidden_size rms_norm_eps eos_token_id max_position_embeddings
+    num_attention_heads q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim mla_scale_q_lora
+    mla_scale_kv_lora rope_theta rope_scaling index_n_heads index_head_dim index_topk index_init_tokens
+    index_local_tokens n_routed_experts zero_expert_num moe_topk expert_ffn_hidden_size routed_scaling_factor
+    oe_vocab_size_ratio oe_neighbor_num oe_split_num"""
+_HASHED_ROPE_KEYS = "factor original_max_position_embeddings beta_fast beta_slow mscale mscale_all_dim"
 
 
 class Expected(NamedTuple):
@@ -65,7 +74,7 @@ class ReferencePass:
 def subject(checkpoint: Checkpoint, prompts: list[Prompt], precision: Precision) -> dict[str, str]:
     """What a saved reference belongs to."""
     tokens = json.dumps([prompt.tokens for prompt in prompts]).encode()
-    return {"weights": _fingerprint(checkpoint), "prompts": _digest(tokens), "precision": str(precision)}
+    return {"weights": _fingerprint(checkpoint), "prompts": _digest(tokens), "precision": _precision_text(precision)}
 
 
 def write(path: Path, expected: Expected, belongs_to: dict[str, str]) -> None:
@@ -129,9 +138,28 @@ def _checksum(tensors: dict[str, torch.Tensor]) -> str:
     return _digest(b"".join(f"{array.dtype}{array.shape}".encode() + array.tobytes() for array in arrays))
 
 
+def _precision_text(precision: Precision) -> str:
+    """As saved files spell it, whatever messages call these."""
+    parts = {
+        str(precision.dtype).removeprefix("torch."): True,
+        "W8A8": precision.weight_format != BFLOAT16,
+        "int8 latents": precision.int8_kv_cache,
+        "int8 index keys": precision.int8_indexer_cache,
+    }
+    return ", ".join(name for name, is_on in parts.items() if is_on)
+
+
+def _config_text(config: LongcatConfig) -> str:
+    """A field outside the fixed lists counts only when it is set, so adding one orphans no file."""
+    rope = ", ".join(f"{key}={getattr(config.rope_scaling, key)}" for key in _HASHED_ROPE_KEYS.split())
+    values = {key: getattr(config, key) for key in _HASHED_KEYS.split()} | {"rope_scaling": f"Yarn({rope})"}
+    values |= {key: value for key, value in sorted(vars(config).items()) if key not in values and value}
+    return f"LongcatConfig({', '.join(f'{key}={value}' for key, value in values.items())})"
+
+
 def _fingerprint(checkpoint: Checkpoint) -> str:
     """Of every byte of a small checkpoint; of a few runs from each tensor of a large one. Sharding does not count."""
-    digest = hashlib.sha256(repr(checkpoint.config).encode())
+    digest = hashlib.sha256(_config_text(checkpoint.config).encode())
     is_small = sum(tensor.spec.nbytes for tensor in checkpoint.stored.values()) <= _HASHED_WHOLE
     for name, (spec, shard, offset) in sorted(checkpoint.stored.items()):
         digest.update(name.encode())

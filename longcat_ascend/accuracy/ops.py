@@ -14,10 +14,12 @@ from vllm_ascend.utils import enable_custom_op
 from longcat_ascend.accuracy.findings import OPS, Finding
 from longcat_ascend.accuracy.shadow import Shadow
 from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.checkpoint.weight_format import W8A8
 from longcat_ascend.comparison import Measure, Precision
-from longcat_ascend.model.paths import Paths
-from longcat_ascend.model.probes.rig import Setup
-from longcat_ascend.model.probes.trials import EVERY, Trial, switches
+from longcat_ascend.selftest.fixture import TrialSetup
+from longcat_ascend.selftest.trial import Trial, switches
+from longcat_ascend.selftest.trials import EVERY
+from longcat_ascend.spec.kernel_options import KernelOptions
 
 
 def try_ops(options: dict[str, Any], config: LongcatConfig, chosen: Precision) -> list[Finding]:
@@ -27,10 +29,10 @@ def try_ops(options: dict[str, Any], config: LongcatConfig, chosen: Precision) -
     torch_npu.npu.config.allow_internal_format = True  # as vllm-ascend's workers do
     enable_custom_op()
     device, cards = torch.device("npu", 0), options["tensor_parallel_size"]
-    setup = Setup(config, device, chosen, Paths.fastest(config, cards), cards, thorough=True)
+    setup = TrialSetup(config, device, chosen, KernelOptions.fastest(config, cards), cards, thorough=True)
     findings: dict[tuple[str, bool], Finding] = {}
     with set_current_vllm_config(vllm_config):
-        for precision in dict.fromkeys([chosen, Precision(chosen.dtype), Precision(chosen.dtype, True, True, True)]):
+        for precision in dict.fromkeys([chosen, Precision(chosen.dtype), Precision(chosen.dtype, W8A8, True, True)]):
             for trial in EVERY:
                 for found in _on_every_path(trial, replace(setup, precision=precision), precision == chosen):
                     key = found.aspect, found.in_use
@@ -39,17 +41,17 @@ def try_ops(options: dict[str, Any], config: LongcatConfig, chosen: Precision) -
     return [found for found in findings.values() if found.in_use or (found.aspect, True) not in findings]
 
 
-def _on_every_path(trial: Trial, setup: Setup, is_chosen: bool) -> Iterator[Finding]:
+def _on_every_path(trial: Trial, setup: TrialSetup, is_chosen: bool) -> Iterator[Finding]:
     tried = []
-    for paths in trial.alternatives(setup.paths):
+    for kernels in trial.alternatives(setup.kernels):
         with Shadow(trial.block, setup.precision) as shadow:
-            outcome = trial.attempt(replace(setup, paths=paths))
-        tried.append((paths, outcome, shadow.measures))
-    sound = (paths for paths, outcome, ops in tried if not outcome.fault and all(op.excess() <= 1 for op in ops))
-    way_out = next((switches(setup.paths, paths) for paths in sound), None)
+            outcome = trial.attempt(replace(setup, kernels=kernels))
+        tried.append((kernels, outcome, shadow.measures))
+    sound = (kernels for kernels, outcome, ops in tried if not outcome.fault and all(op.excess() <= 1 for op in ops))
+    way_out = next((switches(setup.kernels, kernels) for kernels in sound), None)
     cure = {None: "; no other path avoids it", "": ""}.get(way_out, f"; set {way_out}")
-    for paths, (measures, fault), ops in tried:
-        in_use, switched = is_chosen and paths == setup.paths, switches(setup.paths, paths)
+    for kernels, (measures, fault), ops in tried:
+        in_use, switched = is_chosen and kernels == setup.kernels, switches(setup.kernels, kernels)
         for op in ops:
             symptom = f" ({op.symptom})" if op.symptom else ""
             yield _finding(op, f"{op.aspect} differs from its CPU definition{symptom}{cure}", in_use)

@@ -21,8 +21,8 @@ from longcat_ascend.accuracy.recording import MAIN, MTP
 class Taps:
     """The buffers of the main model, or of the MTP head, by "<module path>:<what>"."""
 
-    def __init__(self, model: nn.Module, most_tokens: int) -> None:
-        self.most_tokens, self.prefix, self.ran_eagerly = most_tokens, "", False
+    def __init__(self, model: nn.Module, max_tokens: int) -> None:
+        self.max_tokens, self.prefix, self.ran_eagerly = max_tokens, "", False
         self.buffers: dict[str, Tensor] = {}
         self.partial_sums: set[str] = set()
         for path, module in model.named_modules():
@@ -55,7 +55,7 @@ class Taps:
     def _keep(self, path: str, what: str, rows: Tensor, is_partial: bool = False) -> None:
         name = f"{self.prefix}{path}:{what}"
         if name not in self.buffers:  # in the warm-up, which precedes every capture
-            self.buffers[name] = rows.new_zeros(self.most_tokens, rows.shape[1])
+            self.buffers[name] = rows.new_zeros(self.max_tokens, rows.shape[1])
             self.partial_sums |= {name} if is_partial else set()
         self.buffers[name][: len(rows)].copy_(rows)
 
@@ -76,13 +76,13 @@ class RecordingWorker(NPUWorker):
 
     def load_model(self) -> None:
         super().load_model()
-        runner, most_tokens = self.model_runner, self.vllm_config.scheduler_config.max_num_batched_tokens
-        self.taps = {MAIN: Taps(runner.model.model, most_tokens)}
+        runner, max_tokens = self.model_runner, self.vllm_config.scheduler_config.max_num_batched_tokens
+        self.taps = {MAIN: Taps(runner.model.model, max_tokens)}
         if runner.speculator:
-            self.taps[MTP] = Taps(runner.speculator.model.model, most_tokens)
+            self.taps[MTP] = Taps(runner.speculator.model.model, max_tokens)
 
     def chosen_paths(self) -> dict[str, bool]:
-        return dataclasses.asdict(self.model_runner.model.paths)
+        return dataclasses.asdict(self.model_runner.model.kernels)
 
     def set_up_run(self, folder: str | None, graphs: bool) -> None:
         self.folder = folder

@@ -69,7 +69,7 @@ class _Check:
             request.checkpoint or write_random(scratch / "generated", num_attention_heads=heads)
         )
         self.config = config = self.checkpoint.config
-        self.precision = replace(request.settings.precision, w8a8=self.checkpoint.quantized)
+        self.precision = replace(request.settings.precision, weight_format=self.checkpoint.weight_format)
         self.tokenizer = prompts.read_tokenizer(self.checkpoint.folder)
         self.prompts = prompts.built_in(config, self.tokenizer)
         if request.prompts:

@@ -8,7 +8,7 @@ import requests
 
 from longcat_ascend.accuracy.scores import TOP, Answer, Scores
 from longcat_ascend.errors import UserError
-from longcat_ascend.local_server import session
+from longcat_ascend.host.local_server import session
 
 _SECONDS = (10, 900)  # to connect, and to answer
 

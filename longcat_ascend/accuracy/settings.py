@@ -26,8 +26,8 @@ class Settings:
         return {
             "model": str(folder),
             "dtype": str(self.precision.dtype).removeprefix("torch."),
-            "kv_cache_dtype": "int8" if self.precision.int8_latent_cache else "auto",
-            "attention_config": {"indexer_kv_dtype": "int8" if self.precision.int8_index_cache else "auto"},
+            "kv_cache_dtype": "int8" if self.precision.int8_kv_cache else "auto",
+            "attention_config": {"indexer_kv_dtype": "int8" if self.precision.int8_indexer_cache else "auto"},
             "tensor_parallel_size": self.cards,
             "enable_expert_parallel": self.expert_parallel,
             "speculative_config": drafting if self.mtp else None,

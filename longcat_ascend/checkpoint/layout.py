@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from longcat_ascend.checkpoint import weight_format
 from longcat_ascend.checkpoint.config import LongcatConfig
 
 Shape = tuple[int, ...]
@@ -13,7 +14,6 @@ W8A8 = "W8A8_DYNAMIC"  # msModelSlim's word for int8 weights per output channel 
 FORMAT_VERSION_KEY = "longcat_ascend_format"
 FORMAT_VERSION = "1"
 
-_INT8_WEIGHT = re.compile(r"\.((gate|up|down|q_a|q_b|o)_proj|kv_a_proj_with_mqa|indexer\.wq_b)\.weight$")
 _FLOAT32 = re.compile(r"\.router\.|\.weights_proj\.")
 
 
@@ -28,7 +28,7 @@ class TensorSpec(NamedTuple):
 
 def is_int8_in_w8a8(name: str) -> bool:
     """The one quantisation layout: every expert and MLP, the attention projections but kv_b_proj, and wq_b."""
-    return _INT8_WEIGHT.search(name) is not None
+    return name.endswith(".weight") and weight_format.W8A8.is_int8(name.removesuffix(".weight"))
 
 
 def tensor_shapes(config: LongcatConfig) -> dict[str, Shape]:

@@ -12,6 +12,7 @@ from longcat_ascend.checkpoint import layout
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.files import CONFIG_FILE, DESCRIPTION_FILE, locate, read_json
 from longcat_ascend.checkpoint.shards import StoredTensor, read_tensors
+from longcat_ascend.checkpoint.weight_format import BFLOAT16, WeightFormat
 from longcat_ascend.errors import UserError
 
 TORCH_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "I8": torch.int8}
@@ -21,11 +22,13 @@ _REQUANTIZE = "Run `longcat-ascend quantize` on the bfloat16 checkpoint again."
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, config: LongcatConfig, stored: dict[str, StoredTensor], quantized: bool) -> None:
+    def __init__(
+        self, folder: Path, config: LongcatConfig, stored: dict[str, StoredTensor], weight_format: WeightFormat
+    ) -> None:
         self.folder = folder
         self.config = config
         self.stored = stored
-        self.quantized = quantized
+        self.weight_format = weight_format
         self._maps: weakref.WeakValueDictionary[Path, mmap.mmap] = weakref.WeakValueDictionary()
 
     @classmethod
@@ -36,15 +39,12 @@ class Checkpoint:
         if not folder.is_dir():
             raise UserError(f"{folder} is a file. Give the checkpoint's folder.")
         stored = read_tensors(folder)
-        quantized = (folder / DESCRIPTION_FILE).exists()
+        weight_format = WeightFormat.of_folder(folder)
+        quantized = weight_format != BFLOAT16
         if quantized:
             _check_description(folder / DESCRIPTION_FILE, config)
         _check_tensors(folder, stored, layout.tensor_specs(config, quantized), quantized)
-        return cls(folder, config, stored, quantized)
-
-    def is_quantized(self, module: str) -> bool:
-        """Whether `module`.weight is int8, with a float32 `module`.weight_scale of shape [out, 1]."""
-        return f"{module}.weight_scale" in self.stored
+        return cls(folder, config, stored, weight_format)
 
     def tensor(self, name: str) -> torch.Tensor:
         """A view of the file in the stored dtype: only what is touched gets read, and writes never reach the file.

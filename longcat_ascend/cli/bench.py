@@ -7,15 +7,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from longcat_ascend.bench import report, targets
+from longcat_ascend.bench.plot import plot
+from longcat_ascend.bench.sweep import TITLES, sweep
+from longcat_ascend.bench.timeline import timeline
+from longcat_ascend.bench.tracing import Deployment, Point
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.files import CONFIG_FILE, DESCRIPTION_FILE, locate, read_json
 from longcat_ascend.errors import UserError
-from longcat_ascend.performance import report, targets
-from longcat_ascend.performance.chips import CHIPS, GIB
-from longcat_ascend.performance.plot import plot
-from longcat_ascend.performance.sweep import TITLES, sweep
-from longcat_ascend.performance.timeline import timeline
-from longcat_ascend.performance.tracing import Deployment, Point
+from longcat_ascend.spec.chips import CHIPS, GIB
 
 _COUNTS = {
     "ops_per_step": "launches in the step",

@@ -2,10 +2,16 @@
 
 import argparse
 import json
+import math
+from pathlib import Path
 from typing import Any
 
-from longcat_ascend.performance.chips import CHIPS, GIB
-from longcat_ascend.performance.plan import Question, plan
+from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.checkpoint.weight_format import WeightFormat
+from longcat_ascend.spec.chips import CHIPS, GIB
+from longcat_ascend.spec.flags import add_engine_flags, check_range, engine_from_flags
+from longcat_ascend.spec.memory import MemoryBudget
+from longcat_ascend.spec.plan import plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,31 +21,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--devices", type=int, required=True, metavar="N", help="an A2 card is one device, an A3 card two")
     add("--memory", type=float, metavar="GIB", help="what torch sees of each device; default: the chip's usual")
     add("--context", type=int, metavar="TOKENS", help="the context that must fit; default: the longest that does")
-    add("--quantization", choices=["w8a8"], help="a W8A8 folder is recognised without this")
-    add("--mtp", action="store_true", help="draft three tokens in each step")
-    add("--kv-cache-dtype", choices=["auto", "int8"], default="auto", help="of the latent cache")
-    add("--indexer-kv-dtype", choices=["auto", "int8"], default="auto", help="of the index cache")
-    add("--ngram-tables", choices=["auto", "device", "host"], default="auto", help="where they live")
-    add("--data-parallel", type=int, default=1, metavar="N", help="replicas that share the devices; default: 1")
-    add("--max-num-seqs", type=int, default=Question.most_requests, metavar="N", help="default: %(default)s")
     add("--json", action="store_true", help="print one JSON object, with sizes in bytes")
+    add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    question = Question(
-        arguments.chip,
-        arguments.devices,
-        device_gib=arguments.memory,
-        data_parallel=arguments.data_parallel,
-        w8a8=arguments.quantization == "w8a8",
-        mtp=arguments.mtp,
-        int8_latent_cache=arguments.kv_cache_dtype == "int8",
-        int8_index_cache=arguments.indexer_kv_dtype == "int8",
-        tables=arguments.ngram_tables,
-        context=arguments.context,
-        most_requests=arguments.max_num_seqs,
-    )
-    answer = plan(arguments.source, question)
+    config, chip, path = LongcatConfig.read(arguments.source), CHIPS[arguments.chip], Path(arguments.source)
+    check_range("--memory", arguments.memory, 1024)
+    check_range("--context", arguments.context, config.max_position_embeddings)
+    stored = WeightFormat.of_folder(path.parent if path.name == "config.json" else path)
+    devices = min(arguments.devices, chip.devices_in_a_node)
+    engine = engine_from_flags(arguments, config, devices, stored, max_model_len=arguments.context)
+    budget = MemoryBudget(config, engine, math.ceil(arguments.memory * GIB) if arguments.memory else chip.usable_bytes)
+    answer = plan(arguments.source, budget, arguments.devices, chip.devices_in_a_node)
     if arguments.json:
         print(json.dumps(answer, indent=2))
     else:

@@ -11,23 +11,31 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from longcat_ascend.checkpoint.layout import is_int8_in_w8a8
-from longcat_ascend.quantize.int8 import quantize_rows
+from longcat_ascend.checkpoint.weight_format import BFLOAT16, WeightFormat
+from longcat_ascend.maths.int8 import quantize_rows
 from longcat_ascend.reference.model import Block, Indexer, Model
 from longcat_ascend.reference.weights import Weights
-
-_LATENT_TILE = 128  # values of an int8 latent that share a scale
+from longcat_ascend.spec.engine import EngineSpec
+from longcat_ascend.spec.limits import KV_TILE
 
 
 @dataclass(frozen=True)
 class Precision:
     dtype: torch.dtype = torch.bfloat16
-    w8a8: bool = False
-    int8_latent_cache: bool = False
-    int8_index_cache: bool = False
+    weight_format: WeightFormat = BFLOAT16
+    int8_kv_cache: bool = False
+    int8_indexer_cache: bool = False
+
+    @classmethod
+    def of(cls, engine: EngineSpec) -> "Precision":
+        return cls(getattr(torch, engine.dtype), engine.weight_format, engine.int8_kv_cache, engine.int8_indexer_cache)
 
     def __str__(self) -> str:
-        extras = {"W8A8": self.w8a8, "int8 latents": self.int8_latent_cache, "int8 index keys": self.int8_index_cache}
+        extras = {
+            "W8A8": self.weight_format != BFLOAT16,
+            "int8 KV cache": self.int8_kv_cache,
+            "int8 indexer cache": self.int8_indexer_cache,
+        }
         return ", ".join([str(self.dtype).removeprefix("torch."), *(name for name, is_on in extras.items() if is_on)])
 
     @property
@@ -45,7 +53,7 @@ def rounding_twin(weights: Weights, precision: Precision) -> Model:
     for block in twin.modules():
         if isinstance(block, Block):
             vars(block).update(linear=partial(_linear, block, precision), rms_norm=partial(_norm, block, precision))
-        if isinstance(block, Indexer) and precision.int8_index_cache:  # both its queries and its keys pass here
+        if isinstance(block, Indexer) and precision.int8_indexer_cache:  # both its queries and its keys pass here
             vars(block).update(rotate=partial(_rotate_to_int8, block))
     vars(twin).update(lm_head=lambda normed: precision.round(Model.lm_head(twin, normed)))
     return twin
@@ -57,18 +65,21 @@ def _through_int8(x: Tensor, width: int | None = None) -> Tensor:
 
 
 def _linear(block: Block, precision: Precision, name: str, x: Tensor) -> Tensor:
-    full_name = f"{block.path}.{name}.weight"
-    x, weight = precision.round(x), block.weights.get(full_name)
-    if precision.w8a8 and is_int8_in_w8a8(full_name):
+    module = f"{block.path}.{name}"
+    x, weight = precision.round(x), block.weights.get(f"{module}.weight")
+    if precision.weight_format.is_int8(module):
         # From the reference's own weights, so that a badly quantised checkpoint does not pass for noise.
-        x, weight = _through_int8(x), weight if block.weights.checkpoint.quantized else _through_int8(weight)
+        x, weight = (
+            _through_int8(x),
+            weight if block.weights.checkpoint.weight_format.is_int8(module) else _through_int8(weight),
+        )
     return precision.round(functional.linear(x, weight))
 
 
 def _norm(block: Block, precision: Precision, name: str, x: Tensor, eps: float | None = None) -> Tensor:
     normed = precision.round(Block.rms_norm(block, name, precision.round(x), eps))
-    is_cached_as_int8 = precision.int8_latent_cache and name == "kv_a_layernorm"
-    return _through_int8(normed, _LATENT_TILE) if is_cached_as_int8 else normed
+    is_cached_as_int8 = precision.int8_kv_cache and name == "kv_a_layernorm"
+    return _through_int8(normed, KV_TILE) if is_cached_as_int8 else normed
 
 
 def _rotate_to_int8(block: Block, *arguments: Any, **named: Any) -> Tensor:

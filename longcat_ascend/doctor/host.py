@@ -9,7 +9,7 @@ from pathlib import Path
 
 from longcat_ascend import versions
 from longcat_ascend.doctor.finding import GIB, Finding, Status
-from longcat_ascend.host_memory import available_bytes
+from longcat_ascend.host.memory import available_bytes
 
 _CONTROL_NODES = ("davinci_manager", "devmm_svm", "hisi_hdc")
 _SHARED_MEMORY_NEEDED = GIB // 4  # vLLM's queues between ranks take 160 MiB and up; Docker's default is 64 MiB

@@ -8,7 +8,7 @@ import torch_npu
 from torch import nn
 from vllm_ascend.utils import ACL_FORMAT_FRACTAL_NZ, maybe_trans_nz
 
-from longcat_ascend.model.source import ALL, Source
+from longcat_ascend.model.load_context import ALL, LoadContext
 
 
 class Quantized(NamedTuple):
@@ -37,13 +37,13 @@ class Linear(nn.Module):
     """One matmul for the named modules, their outputs side by side. W8A8 if the checkpoint stores them so."""
 
     def __init__(
-        self, source: Source, *modules: str, rows: slice = ALL, columns: slice = ALL, tiled: bool = False
+        self, context: LoadContext, *modules: str, rows: slice = ALL, columns: slice = ALL, tiled: bool = False
     ) -> None:
         super().__init__()
-        stacked = source.stack([f"{module}.weight" for module in modules], rows, columns)
+        stacked = context.stack([f"{module}.weight" for module in modules], rows, columns)
         self.weight = as_operand(stacked.flatten(0, 1), tiled)
-        self.scales = source.scales(modules, rows) if source.checkpoint.is_quantized(modules[0]) else None
-        self.dtype = source.dtype
+        self.scales = context.scales(modules, rows) if context.checkpoint.weight_format.is_int8(modules[0]) else None
+        self.dtype = context.dtype
 
     def forward(self, x: torch.Tensor | Quantized, plus: torch.Tensor | None = None) -> torch.Tensor:
         if self.scales is None:
@@ -55,10 +55,10 @@ class Linear(nn.Module):
 
 
 class Norm(nn.Module):
-    def __init__(self, source: Source, module: str, scale: float = 1.0, epsilon: float | None = None) -> None:
+    def __init__(self, context: LoadContext, module: str, scale: float = 1.0, epsilon: float | None = None) -> None:
         super().__init__()
-        self.gain = (source.read(f"{module}.weight", dtype=torch.float32) * scale).to(source.dtype)
-        self.epsilon = epsilon or source.config.rms_norm_eps
+        self.gain = (context.read(f"{module}.weight", dtype=torch.float32) * scale).to(context.dtype)
+        self.epsilon = epsilon or context.config.rms_norm_eps
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return torch_npu.npu_rms_norm(x, self.gain, self.epsilon)[0]
@@ -67,9 +67,9 @@ class Norm(nn.Module):
 class AddNorm(nn.Module):
     """The norm of `residual + update`, and that sum, in one op."""
 
-    def __init__(self, source: Source, module: str) -> None:
+    def __init__(self, context: LoadContext, module: str) -> None:
         super().__init__()
-        self.norm = Norm(source, module)
+        self.norm = Norm(context, module)
 
     def forward(self, update: torch.Tensor, residual: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
         if residual is None:
@@ -79,13 +79,13 @@ class AddNorm(nn.Module):
 
 
 class Mlp(nn.Module):
-    """Returns this card's partial sum."""
+    """Returns this rank's partial sum."""
 
-    def __init__(self, source: Source, at: str) -> None:
+    def __init__(self, context: LoadContext, at: str) -> None:
         super().__init__()
-        inner = source.in_replica.of(source.config.ffn_hidden_size)
-        self.gate_up_proj = Linear(source, f"{at}.gate_proj", f"{at}.up_proj", rows=inner)
-        self.down_proj = Linear(source, f"{at}.down_proj", columns=inner)
+        inner = context.tp_shard.of(context.config.ffn_hidden_size)
+        self.gate_up_proj = Linear(context, f"{at}.gate_proj", f"{at}.up_proj", rows=inner)
+        self.down_proj = Linear(context, f"{at}.down_proj", columns=inner)
 
     def forward(self, x: torch.Tensor, plus: Callable[[], torch.Tensor] | None = None) -> torch.Tensor:
         """The last matmul adds `plus()`, which is asked for as late as possible."""

@@ -5,15 +5,15 @@ import torch_npu
 from torch import nn
 
 from longcat_ascend.model.layers import as_operand, quantize
-from longcat_ascend.model.source import ALL, Source
+from longcat_ascend.model.load_context import ALL, LoadContext
 
 
 class Router(nn.Module):
-    def __init__(self, source: Source, at: str) -> None:
+    def __init__(self, context: LoadContext, at: str) -> None:
         super().__init__()
-        self.topk, self.factor = source.config.moe_topk, source.config.routed_scaling_factor
-        self.classifier = as_operand(source.read(f"{at}.classifier.weight", dtype=torch.float32))
-        self.bias = source.read(f"{at}.e_score_correction_bias", dtype=torch.float32)
+        self.topk, self.factor = context.config.moe_topk, context.config.routed_scaling_factor
+        self.classifier = as_operand(context.read(f"{at}.classifier.weight", dtype=torch.float32))
+        self.bias = context.read(f"{at}.e_score_correction_bias", dtype=torch.float32)
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each token's weights (float32) and experts (int32), both [T, moe_topk]."""
@@ -24,20 +24,20 @@ class Router(nn.Module):
 
 
 class Experts(nn.Module):
-    """The experts on this card: whole ones under expert parallel, else a slice of each."""
+    """The experts on this rank: whole ones under expert parallel, else a slice of each."""
 
-    def __init__(self, source: Source, at: str, numbers: range, inner: slice) -> None:
+    def __init__(self, context: LoadContext, at: str, numbers: range, inner: slice) -> None:
         super().__init__()
         gate_up = [f"{at}.{number}.{name}_proj" for number in numbers for name in ("gate", "up")]
         down = [f"{at}.{number}.down_proj" for number in numbers]
-        stacked = source.stack([f"{module}.weight" for module in gate_up], rows=inner)
+        stacked = context.stack([f"{module}.weight" for module in gate_up], rows=inner)
         self.gate_up = as_operand(stacked.view(len(numbers), -1, stacked.shape[-1]))
         del stacked
-        self.down = as_operand(source.stack([f"{module}.weight" for module in down], columns=inner))
-        self.is_int8 = source.checkpoint.quantized
+        self.down = as_operand(context.stack([f"{module}.weight" for module in down], columns=inner))
+        self.is_int8 = context.checkpoint.weight_format.is_int8(down[0])
         if self.is_int8:
-            self.gate_up_scales = source.scales(gate_up, inner).view(len(numbers), -1)
-            self.down_scales = source.scales(down).view(len(numbers), -1).to(source.dtype)
+            self.gate_up_scales = context.scales(gate_up, inner).view(len(numbers), -1)
+            self.down_scales = context.scales(down).view(len(numbers), -1).to(context.dtype)
 
     def forward(self, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
         """Expert e takes the rows before ends[e]. Output rows past the last end are undefined."""
@@ -55,22 +55,22 @@ class Experts(nn.Module):
 
 
 class Moe(nn.Module):
-    """Returns this card's partial sum. The first card alone adds the identity experts' term."""
+    """Returns this rank's partial sum. The first rank alone adds the identity experts' term."""
 
-    def __init__(self, source: Source, at: str) -> None:
+    def __init__(self, context: LoadContext, at: str) -> None:
         super().__init__()
-        config, share = source.config, source.in_engine
+        config, shard = context.config, context.engine_shard
         real, self.choices = config.n_routed_experts, config.n_routed_experts + config.zero_expert_num
-        self.is_split = source.expert_parallel and share.count > 1
-        numbers = range(real)[share.of(real) if self.is_split else ALL]
-        inner = ALL if self.is_split else share.of(config.expert_ffn_hidden_size)
-        self.router = Router(source, f"{at}.router")
-        self.experts = Experts(source, f"{at}.experts", numbers, inner)
-        self.held, self.adds_identity = len(numbers), share.is_first
-        self.zero = torch.zeros(1, dtype=source.dtype, device=source.device)
-        self.row_numbers = torch.arange(source.most_tokens * config.moe_topk, device=source.device)[:, None]
+        self.is_split = context.engine.enable_expert_parallel and shard.count > 1
+        numbers = range(real)[shard.of(real) if self.is_split else ALL]
+        inner = ALL if self.is_split else shard.of(config.expert_ffn_hidden_size)
+        self.router = Router(context, f"{at}.router")
+        self.experts = Experts(context, f"{at}.experts", numbers, inner)
+        self.held, self.adds_identity = len(numbers), shard.is_first
+        self.zero = torch.zeros(1, dtype=context.dtype, device=context.device)
+        self.row_numbers = torch.arange(context.engine.max_tokens * config.moe_topk, device=context.device)[:, None]
         if self.is_split:
-            every = torch.arange(self.choices, dtype=torch.int32, device=source.device)
+            every = torch.arange(self.choices, dtype=torch.int32, device=context.device)
             self.held_first = (every - numbers.start) % self.choices
             self.counts_here = ((self.held_first < self.held) | (every >= real)).float()
 
@@ -86,7 +86,7 @@ class Moe(nn.Module):
             expert_tokens_num_flag=True,
             expert_tokens_num_type=0,
         )
-        # Sorted by expert, the rows of this card's experts come first. An identity expert's row is its own output.
+        # Sorted by expert, the rows of this rank's experts come first. An identity expert's row is its own output.
         computed = self.experts(rows, ends[: self.held])
         is_computed = self.row_numbers[: len(rows)] < ends[self.held - 1 : self.held]
         outputs = torch.where(is_computed, computed, rows if self.adds_identity else self.zero)

@@ -1,7 +1,7 @@
-"""How work is split over cards.
+"""How work is split over ranks.
 
-Attention and the dense MLPs are split over a replica's cards (tensor parallel). The experts and the n-gram tables are
-too large to repeat, so they are split over every card of every data-parallel replica, and see all replicas' tokens.
+Attention and the dense MLPs are split over a replica's ranks (tensor parallel). The experts and the n-gram tables are
+too large to repeat, so they are split over every rank of every data-parallel replica, and see all replicas' tokens.
 """
 
 from dataclasses import dataclass
@@ -13,24 +13,24 @@ from vllm.forward_context import get_forward_context
 
 
 @dataclass(frozen=True)
-class Share:
-    """This card's part of something split `count` ways."""
+class Shard:
+    """This rank's part of something split `count` ways."""
 
     rank: int = 0
     count: int = 1
 
     @classmethod
-    def in_replica(cls) -> "Share":
+    def tp_shard(cls) -> "Shard":
         return cls(get_tp_group().rank_in_group, get_tp_group().world_size)
 
     @classmethod
-    def in_engine(cls) -> "Share":
-        card, replicas = cls.in_replica(), get_dp_group()
-        return cls(replicas.rank_in_group * card.count + card.rank, replicas.world_size * card.count)
+    def engine_shard(cls) -> "Shard":
+        own, group = cls.tp_shard(), get_dp_group()
+        return cls(group.rank_in_group * own.count + own.rank, group.world_size * own.count)
 
     @property
     def is_first(self) -> bool:
-        """Terms that every card could compute are added by this one alone."""
+        """Terms that every rank could compute are added by this one alone."""
         return self.rank == 0
 
     def of(self, size: int) -> slice:
@@ -38,7 +38,7 @@ class Share:
         return slice(self.rank * part, (self.rank + 1) * part)
 
 
-def sum_over_cards(partial: torch.Tensor) -> torch.Tensor:
+def all_reduce(partial: torch.Tensor) -> torch.Tensor:
     """In place, which spares the copy that vLLM's own all-reduce makes first."""
     if get_tp_group().world_size > 1:
         torch.distributed.all_reduce(partial, group=get_tp_group().device_group)

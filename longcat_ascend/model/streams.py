@@ -14,7 +14,7 @@ def _second_stream() -> "torch_npu.npu.Stream":
     return torch_npu.npu.Stream()
 
 
-class Beside(Generic[Result]):
+class SideStream(Generic[Result]):
     """Starts `work` at once; `result()` waits for it.
 
     It overlaps only in a graph. Eager steps are bound by the host's dispatch, which a second stream would add to.

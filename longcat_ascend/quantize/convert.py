@@ -12,9 +12,10 @@ from longcat_ascend.checkpoint import layout
 from longcat_ascend.checkpoint.files import CONFIG_FILE, DESCRIPTION_FILE, INDEX_FILE, json_bytes
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.checkpoint.shards import ShardPlan, index_of, plan_shards
+from longcat_ascend.checkpoint.weight_format import BFLOAT16
 from longcat_ascend.errors import UserError
+from longcat_ascend.maths.int8 import quantize_rows
 from longcat_ascend.quantize.destination import check_destination, check_free_space, claim, write_whole
-from longcat_ascend.quantize.int8 import quantize_rows
 
 PIECE_ELEMENTS = 1 << 22
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf"}
@@ -23,7 +24,7 @@ _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf"}
 def quantize(source: str | Path, destination: str | Path, revision: str | None = None) -> Checkpoint:
     """Run again after an interruption, it keeps the shards that were finished."""
     checkpoint, destination = Checkpoint.open(source, revision), Path(destination).expanduser()
-    if checkpoint.quantized:
+    if checkpoint.weight_format != BFLOAT16:
         raise UserError(f"{source} is already quantised. Serve it as it is, or give the bfloat16 checkpoint.")
     check_destination(destination, checkpoint.folder)
     plans, companions = _plan(checkpoint), _companions(checkpoint.folder)

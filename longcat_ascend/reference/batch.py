@@ -26,7 +26,7 @@ class Span:
     stop: int
     rows: slice
 
-    def remember(self, name: str, packed: torch.Tensor) -> torch.Tensor:
+    def write_cache(self, name: str, packed: torch.Tensor) -> torch.Tensor:
         """Store this span's rows of `packed`, and return all that the sequence has stored under `name`."""
         if name not in self.cache.buffers:
             self.cache.buffers[name] = packed.new_empty(self.cache.capacity, *packed.shape[1:])

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from longcat_ascend.ngram import NgramHash
+from longcat_ascend.maths.ngram import NgramHash
+from longcat_ascend.maths.rope import angles
 from longcat_ascend.reference.batch import Batch, Span
 from longcat_ascend.reference.matmul import linear
 from longcat_ascend.reference.weights import Weights
-from longcat_ascend.rope import angles
 
 CHUNK_ELEMENTS = 1 << 22  # the most that a buffer of queries x keys holds
 
@@ -62,7 +62,7 @@ class Embedding(Block):
 
     def _windows(self, token_ids: Tensor, span: Span) -> Tensor:
         """Each token and those before it, newest first, with 0 before the start."""
-        history = span.remember("token_ids", token_ids)
+        history = span.write_cache("token_ids", token_ids)
         earlier = span.positions[:, None] - torch.arange(self.config.oe_neighbor_num)
         return history[earlier.clamp(min=0)] * (earlier >= 0)
 
@@ -73,7 +73,7 @@ class Indexer(Block):
     def forward(self, x: Tensor, query_latent: Tensor, batch: Batch | None = None) -> Tensor:
         config, batch = self.config, batch or Batch.whole(len(x))
         new_keys = self._keys(x, batch)
-        keys = [span.remember(self.path, new_keys) for span in batch.spans]  # later tokens need them, scored or not
+        keys = [span.write_cache(self.path, new_keys) for span in batch.spans]  # later tokens need them, scored or not
         longest = max(span.stop for span in batch.spans)
         everything = torch.arange(min(longest, config.index_topk), dtype=torch.int32)
         selection = torch.where(everything <= batch.positions[:, None], everything, -1)
@@ -143,7 +143,7 @@ class Attention(Block):
         heads = []
         for span in batch.spans:
             attend = self._attend_expanded if self._expanding_is_cheaper(span) else self._attend_absorbed
-            heads += attend(queries, span.remember(self.path, entries), up, selection, span)
+            heads += attend(queries, span.write_cache(self.path, entries), up, selection, span)
         return self.linear("o_proj", torch.cat(heads).flatten(1)), selection
 
     def query_latent(self, x: Tensor) -> Tensor:

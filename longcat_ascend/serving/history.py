@@ -12,7 +12,7 @@ from vllm.config import VllmConfig
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm_ascend.worker.v2.model_states.default import AscendModelState
 
-from longcat_ascend.model.host_tables import StagedTables
+from longcat_ascend.model.ngram.host_tables import StagedTables
 from longcat_ascend.patches import prefill_lookahead
 
 
@@ -21,16 +21,16 @@ class TokenHistory(nn.Module):
 
     def __init__(self, request_state: Any, length: int, has_drafts: bool) -> None:
         super().__init__()
-        most_tokens, device = request_state.max_num_batched_tokens, request_state.device
+        max_tokens, device = request_state.max_num_batched_tokens, request_state.device
         table = request_state.all_token_ids.gpu
         # Read flat: vllm-ascend found that two-dimensional indexing misreads this table when it is in host memory.
         self.tokens, self.width = table.view(-1), table.shape[1]
         self.computed = request_state.num_computed_tokens.gpu
         self.has_drafts = has_drafts
-        self.row_starts = torch.zeros(most_tokens, 1, dtype=torch.int64, device=device)  # of each token's request
+        self.row_starts = torch.zeros(max_tokens, 1, dtype=torch.int64, device=device)  # of each token's request
         self.sent = np.zeros(0, dtype=np.int64)
         # For every position: those of its window, and 1 where they are not before the start.
-        earlier = torch.arange(max(self.width, most_tokens), device="cpu")[:, None] - torch.arange(length, device="cpu")
+        earlier = torch.arange(max(self.width, max_tokens), device="cpu")[:, None] - torch.arange(length, device="cpu")
         self.lookback = torch.stack([earlier.clamp(min=0), (earlier >= 0).long()]).to(device)
 
     def follow(self, batch: Any) -> None:

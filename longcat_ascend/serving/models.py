@@ -43,14 +43,14 @@ class LongcatCausalLM(_WithHead):
         from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
         from longcat_ascend.model.decoder import Decoder
-        from longcat_ascend.serving.loading import source_for
+        from longcat_ascend.serving.loading import load_context
         from longcat_ascend.serving.placement import with_table_placement
 
-        source = with_table_placement(source_for(vllm_config), vllm_config)
-        super().__init__(source.config.vocab_size)
-        self.model, self.paths = Decoder(source), source.paths
-        self.lm_head = ParallelLMHead(source.config.vocab_size, source.config.hidden_size, prefix="lm_head")
-        self.lm_head.weight_loader(self.lm_head.weight, source.checkpoint.tensor("lm_head.weight"))
+        context = with_table_placement(load_context(vllm_config), vllm_config)
+        super().__init__(context.config.vocab_size)
+        self.model, self.kernels = Decoder(context), context.kernels
+        self.lm_head = ParallelLMHead(context.config.vocab_size, context.config.hidden_size, prefix="lm_head")
+        self.lm_head.weight_loader(self.lm_head.weight, context.checkpoint.tensor("lm_head.weight"))
 
     @staticmethod
     def get_model_state_cls() -> type:
@@ -70,12 +70,12 @@ class LongcatMtp(_WithHead):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         from longcat_ascend.model.mtp import MtpHead
         from longcat_ascend.patches import draft_positions
-        from longcat_ascend.serving.loading import source_for
+        from longcat_ascend.serving.loading import load_context
 
         draft_positions.apply(LongcatMtp)
-        source = source_for(vllm_config)
-        super().__init__(source.config.vocab_size)
-        self.model = MtpHead(source, vllm_config.speculative_config.num_speculative_tokens)
+        context = load_context(vllm_config)
+        super().__init__(context.config.vocab_size)
+        self.model = MtpHead(context, vllm_config.speculative_config.num_speculative_tokens)
 
     def forward(
         self,

@@ -8,6 +8,8 @@ from vllm import envs
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 
 from longcat_ascend.errors import UserError
+from longcat_ascend.serving.graphs import allows_prefill_graphs
+from longcat_ascend.spec.limits import PAGE
 
 _FLASHCOMM = "VLLM_ASCEND_ENABLE_FLASHCOMM1"
 # vllm-ascend options that act on its own attention, MoE or linear layers, none of which this model uses.
@@ -34,14 +36,9 @@ _ASCEND_OPTIONS = (
 
 
 def refuse_unserved(config: VllmConfig) -> None:
-    found = [f"{feature}: {cure}" for feature, (is_on, cure) in _features(config).items() if is_on]
+    found = [f"{feature}: {fix}" for feature, (is_on, fix) in _features(config).items() if is_on]
     if found:
         raise UserError("longcat-ascend does not serve " + "; nor ".join(found) + ".")
-
-
-def allows_prefill_graphs(config: VllmConfig) -> bool:
-    """If one replica's decode step falls into a prefill graph, vLLM's drafter fails an assertion on an idle one."""
-    return config.speculative_config is None or config.parallel_config.data_parallel_size == 1
 
 
 def _features(config: VllmConfig) -> dict[str, tuple[Any, str]]:
@@ -63,27 +60,28 @@ def _features(config: VllmConfig) -> dict[str, tuple[Any, str]]:
         "round-robin experts": (parallel.expert_placement_strategy != "linear", "drop --expert-placement-strategy"),
         "micro-batching": (parallel.use_ubatching, "drop --enable-dbo and --ubatch-size"),
         "fault tolerance": (parallel.enable_fault_tolerance, "drop --enable-fault-tolerance"),
-        "KV transfer": (config.kv_transfer_config, "drop --kv-transfer-config"),
-        "KV offloading": (cache.kv_offloading_size, "drop --kv-offloading-size"),
         "HiSparse": (attention.hisparse_config, "drop hisparse_config"),
         "another attention backend": (attention.backend, "drop --attention-backend"),
-        f"a latent cache in {cache.cache_dtype}": (
+        f"a KV cache in {cache.cache_dtype}": (
             cache.cache_dtype not in (*float_caches, "int8"),
             "use --kv-cache-dtype int8 or auto, since A2 and A3 have no fp8",
         ),
-        f"an index cache in {attention.indexer_kv_dtype}": (
+        f"an indexer cache in {attention.indexer_kv_dtype}": (
             attention.indexer_kv_dtype not in ("auto", "bf16", "int8"),
             "use indexer_kv_dtype int8 or auto, since A2 and A3 have no fp8",
         ),
         "a cache dtype for each layer": (cache.kv_cache_dtype_skip_layers, "drop --kv-cache-dtype-skip-layers"),
-        f"--block-size {cache.block_size}": (cache.user_specified_block_size and cache.block_size != 128, "use 128"),
+        f"--block-size {cache.block_size}": (
+            cache.user_specified_block_size and cache.block_size != PAGE,
+            f"use {PAGE}",
+        ),
         f"--quantization {model.quantization}": (
             model.quantization not in (None, "ascend"),
             "make a W8A8 checkpoint with `longcat-ascend quantize`",
         ),
         f"--load-format {config.load_config.load_format}": (
             config.load_config.load_format not in ("auto", "hf", "safetensors"),
-            "drop it, since each card reads its own slices",
+            "drop it, since each rank reads its own slices",
         ),
         "weights in object storage": (model.model_weights, "copy them to a folder"),
         "FlashComm": (os.environ.get(_FLASHCOMM, "").strip().lower() in ("1", "true"), f"unset {_FLASHCOMM}"),
@@ -128,8 +126,8 @@ def _speculative_features(config: VllmConfig) -> dict[str, tuple[Any, str]]:
         "prefill_context_kv_only",
         "use_local_argmax_reduction",
     )
-    cards = config.parallel_config.tensor_parallel_size
+    ranks = config.parallel_config.tensor_parallel_size
     return {option: (getattr(spec, option), drop) for option in options} | {
         "a separate draft model": (spec.draft_model_config.model != config.model_config.model, drop),
-        "draft_tensor_parallel_size": (spec.draft_tensor_parallel_size != cards, drop),
+        "draft_tensor_parallel_size": (spec.draft_tensor_parallel_size != ranks, drop),
     }

@@ -98,7 +98,7 @@ class OnSecondCard:
     """As a worker extension: importing this plants the op named in BAD_OP."""
 
     def chosen_prolog(self):
-        return self.model_runner.model.paths.prolog
+        return self.model_runner.model.kernels.prolog
 
 
 if planted := os.environ.get("BAD_OP"):

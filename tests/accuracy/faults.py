@@ -46,11 +46,11 @@ def _load_weights(worker, folder):
     from longcat_ascend.checkpoint.reader import Checkpoint
     from longcat_ascend.model.decoder import Decoder
     from longcat_ascend.model.mtp import MtpHead
-    from longcat_ascend.serving.loading import source_for
+    from longcat_ascend.serving.loading import load_context
 
     config, runner = worker.vllm_config, worker.model_runner
     with set_current_vllm_config(config), patch.dict(config.compilation_config.static_forward_context):
-        source = dataclasses.replace(source_for(config), checkpoint=Checkpoint.open(folder))
+        source = dataclasses.replace(load_context(config), checkpoint=Checkpoint.open(folder))
         fresh = {_main(worker): Decoder(source), _draft(worker): MtpHead(source, 3)}
     with torch.inference_mode():
         for running, model in fresh.items():
@@ -97,7 +97,7 @@ def wrong_rope_pairing(worker):
 
 def _selecting_as_if(worker, **sizes):
     from longcat_ascend.checkpoint.config import LongcatConfig
-    from longcat_ascend.model.selection import SelectionPlanner
+    from longcat_ascend.model.attention.selection import SelectionPlanner
 
     planner, config = _main(worker, "planner"), LongcatConfig.read(worker.model_config.model)
     other = SelectionPlanner(dataclasses.replace(config, **sizes), True, worker.device)
@@ -228,5 +228,5 @@ def identity_term_on_every_card(worker):
 def sum_over_cards_doubled(worker):
     from longcat_ascend.model import decoder, parallel
 
-    with patch.object(decoder, "sum_over_cards", lambda partial: 2 * parallel.sum_over_cards(partial)):
+    with patch.object(decoder, "all_reduce", lambda partial: 2 * parallel.all_reduce(partial)):
         yield

@@ -10,6 +10,7 @@ import pytest
 from longcat_ascend.accuracy import blocks, end_to_end, engine, prompts
 from longcat_ascend.accuracy.expected import ReferencePass
 from longcat_ascend.accuracy.settings import Settings
+from longcat_ascend.checkpoint import weight_format
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.checkpoint.synthetic import write_random
 from longcat_ascend.comparison import Judge, Precision
@@ -124,7 +125,9 @@ def test_two_cards(small, tmp_path_factory):
 @pytest.mark.full
 def test_w8a8_with_int8_caches(small, tmp_path_factory):
     folder = quantize(small, tmp_path_factory.mktemp("w8a8") / "w8a8").folder
-    with started(folder, Settings(Precision(w8a8=True, int8_latent_cache=True, int8_index_cache=True), 1)) as bench:
+    with started(
+        folder, Settings(Precision(weight_format=weight_format.W8A8, int8_kv_cache=True, int8_indexer_cache=True), 1)
+    ) as bench:
         bench.assert_sound()
         bench.trust(small)
         bench.assert_sound()

@@ -17,11 +17,11 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from longcat_ascend import local_server
 from longcat_ascend.accuracy import expected
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.checkpoint.synthetic import write_random
 from longcat_ascend.cli import main
+from longcat_ascend.host import local_server
 from longcat_ascend.reference import load
 from longcat_ascend.toy import toy_checkpoint
 from longcat_ascend.toy.tokenizer import write_tokenizer

@@ -43,7 +43,7 @@ def test_tensors_equal_the_safetensors_librarys(folder):
     torch.testing.assert_close(
         {n: checkpoint.tensor(n) for n in checkpoint.stored}, all_tensors(folder), rtol=0, atol=0
     )
-    assert not checkpoint.quantized
+    assert checkpoint.weight_format.name == "bfloat16"
 
 
 def test_a_write_to_a_view_does_not_reach_the_file(folder):
@@ -118,9 +118,9 @@ def test_a_bad_index_is_named(folder, change):
 
 def test_w8a8(quantized):
     checkpoint = Checkpoint.open(quantized)
-    assert checkpoint.quantized
-    assert checkpoint.is_quantized("model.layers.0.self_attn.0.indexer.wq_b")
-    assert not checkpoint.is_quantized("model.layers.0.self_attn.0.kv_b_proj")
+    assert checkpoint.weight_format.name == "w8a8"
+    assert checkpoint.weight_format.is_int8("model.layers.0.self_attn.0.indexer.wq_b")
+    assert not checkpoint.weight_format.is_int8("model.layers.0.self_attn.0.kv_b_proj")
     assert all_tensors(quantized)[f"{EXPERT}_scale"].shape == (32, 1)
 
 

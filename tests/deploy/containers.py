@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from longcat_ascend import local_server
+from longcat_ascend.host import local_server
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

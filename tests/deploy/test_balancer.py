@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from longcat_ascend.local_server import HOST, free_port, session
+from longcat_ascend.host.local_server import HOST, free_port, session
 from tests.deploy.containers import balancer, write_program
 
 OTHER_HOST = "127.0.0.2"

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 
-from longcat_ascend.local_server import HOST, free_port, session
+from longcat_ascend.host.local_server import HOST, free_port, session
 from longcat_ascend.toy import CONVERSATIONS, toy_checkpoint
 from tests.deploy.containers import (
     KEY,

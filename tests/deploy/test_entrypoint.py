@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from longcat_ascend.serve_flags import SERVE_FLAGS
+from longcat_ascend.spec.serve_flags import SERVE_FLAGS
 from tests.deploy.containers import (
     KEY,
     Container,

@@ -9,7 +9,7 @@ import openai
 import pytest
 import requests
 
-from longcat_ascend.local_server import session
+from longcat_ascend.host.local_server import session
 from longcat_ascend.toy import CONVERSATIONS, toy_checkpoint
 from tests.deploy.containers import KEY, compose_config, compose_server
 

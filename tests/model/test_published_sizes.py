@@ -1,4 +1,4 @@
-"""One layer at the published sizes, in each card's share, is within every op's limits. Shapes only."""
+"""One layer at the published sizes, in each card's shard, is within every op's limits. Shapes only."""
 
 import itertools
 import subprocess
@@ -9,16 +9,17 @@ from pathlib import Path
 import pytest
 import torch
 
+from longcat_ascend.checkpoint import weight_format
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.checkpoint.synthetic import PUBLISHED, write_sparse
 from longcat_ascend.comparison import Precision
 from longcat_ascend.emulator import launcher, trace
 from longcat_ascend.emulator.settings import Settings
 from longcat_ascend.model import REQUIRED_OPS
-from longcat_ascend.model.paths import Paths
+from longcat_ascend.spec.kernel_options import KernelOptions
 from tests.accuracy.device import as_in_a_worker
 
-BFLOAT16, INT8 = Precision(), Precision(torch.bfloat16, True, True, True)
+BFLOAT16, INT8 = Precision(), Precision(torch.bfloat16, weight_format.W8A8, True, True)
 
 
 @pytest.mark.emulator
@@ -31,15 +32,19 @@ def test_every_op_accepts_every_share(tmp_path, chip):
 
 def run_blocks(checkpoint, precision, cards, is_fastest):
     from longcat_ascend.model.decoder import Layer
-    from longcat_ascend.model.parallel import Share
-    from longcat_ascend.model.probes.rig import Rig, Setup
+    from longcat_ascend.model.parallel import Shard
+    from longcat_ascend.selftest.fixture import Fixture, TrialSetup
 
-    setup = Setup(checkpoint.config, torch.device("npu", 0), precision, Paths(*[is_fastest] * 4, split_tokens=False))
-    rig, share = Rig(setup, [2100, 9]), Share(cards - 1, cards)
-    rig.source = replace(rig.source, checkpoint=checkpoint, in_replica=share, in_engine=share)
-    rig.source = replace(rig.source, expert_parallel=not is_fastest)
-    layer = rig.build(Layer, "layers.0")
-    for step, rows in rig.steps():
+    setup = TrialSetup(
+        checkpoint.config, torch.device("npu", 0), precision, KernelOptions(*[is_fastest] * 4, split_tokens=False)
+    )
+    fixture, shard = Fixture(setup, [2100, 9]), Shard(cards - 1, cards)
+    fixture.context = replace(fixture.context, checkpoint=checkpoint, tp_shard=shard, engine_shard=shard)
+    fixture.context = replace(
+        fixture.context, engine=replace(fixture.context.engine, enable_expert_parallel=not is_fastest)
+    )
+    layer = fixture.build(Layer, "layers.0")
+    for step, rows in fixture.steps():
         x = torch.empty(len(rows), checkpoint.config.hidden_size, dtype=torch.bfloat16, device="npu")
         attended, selection = layer.self_attn[0](layer.input_layernorm[0](x, x)[0], step)
         outputs = [attended, layer.self_attn[1](x, step, selection)[0], layer.mlps[1](x, layer.mlp(x).clone)]
@@ -50,7 +55,9 @@ def run_blocks(checkpoint, precision, cards, is_fastest):
 def main(folder):
     with as_in_a_worker(folder / "small"), trace.record() as events:
         for precision in (BFLOAT16, INT8):
-            written = write_sparse(folder / str(precision.w8a8), PUBLISHED | {"num_layers": 1}, precision.w8a8)
+            written = write_sparse(
+                folder / precision.weight_format.name, PUBLISHED | {"num_layers": 1}, precision == INT8
+            )
             for cards, is_fastest in itertools.product((1, 2, 4, 8), (True, False)):
                 run_blocks(Checkpoint.open(written), precision, cards, is_fastest)
     # vllm-ascend's own scatter and float attention stand in for torch_npu's.

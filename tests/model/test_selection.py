@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.accuracy.device import SMALL
-from tests.model.sources import load_vllm_ascend
+from tests.model.contexts import load_vllm_ascend
 
 
 def by_the_rule(position, scores, config):
@@ -23,8 +23,8 @@ def test_any_sizes_and_any_batch(seed):
     load_vllm_ascend()
     import torch_npu
 
-    from longcat_ascend.model.cache import PAGE, Batch
-    from longcat_ascend.model.selection import SelectionPlanner
+    from longcat_ascend.model.attention.paged_cache import PAGE, PagedBatch
+    from longcat_ascend.model.attention.selection import SelectionPlanner
 
     draw, page_shift = random.Random(seed), seed % 2 == 0
     sinks = draw.choice([0, 16, 32, 144]) if page_shift else draw.randrange(20)
@@ -43,7 +43,7 @@ def test_any_sizes_and_any_batch(seed):
     def npu(values):
         return torch.as_tensor(values).int().npu()
 
-    batch = Batch(npu(torch.tensor(news).cumsum(0)), npu(lengths), table.npu(), npu([]), max(lengths))
+    batch = PagedBatch(npu(torch.tensor(news).cumsum(0)), npu(lengths), table.npu(), npu([]), max(lengths))
     plan = SelectionPlanner(config, page_shift, torch.device("npu"))(batch, npu([t for _, t in rows]))
     selection = plan.fixed
     if ranking := plan.ranking:

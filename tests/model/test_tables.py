@@ -13,10 +13,10 @@ import torch
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.checkpoint.synthetic import preset_config, write_random, write_sparse
 from longcat_ascend.errors import UserError
-from longcat_ascend.host_memory import available_bytes
-from longcat_ascend.model import shared_memory
-from longcat_ascend.model.shared_memory import shared_bytes
-from tests.model.sources import load_vllm_ascend, source_of
+from longcat_ascend.host import shared_memory
+from longcat_ascend.host.memory import available_bytes
+from longcat_ascend.host.shared_memory import shared_bytes
+from tests.model.contexts import context_of_checkpoint, load_vllm_ascend
 
 MIB = 1 << 20
 
@@ -27,19 +27,19 @@ def checkpoint(tmp_path):
     return Checkpoint.open(write_random(tmp_path, "tiny"))
 
 
-def build(place, source, rank=0, cards=1):
+def build(place, context, rank=0, cards=1):
     """A function from rows to this card's values, both on the CPU."""
-    from longcat_ascend.model.host_tables import MappedTables, StagedTables, shared_tables
-    from longcat_ascend.model.parallel import Share
-    from longcat_ascend.model.tables import DeviceTables, pieces
+    from longcat_ascend.model.ngram.host_tables import MappedTables, StagedTables, shared_tables
+    from longcat_ascend.model.ngram.tables import DeviceTables, table_shards
+    from longcat_ascend.model.parallel import Shard
 
-    own = pieces(source.config, Share(rank, cards))
+    own = table_shards(context.config, Shard(rank, cards))
     if place == "device":
-        gather = DeviceTables(source, own)
+        gather = DeviceTables(context, own)
     elif place == "mapped":
-        gather = MappedTables(source, own, shared_tables(source.checkpoint, source.dtype)).gather
+        gather = MappedTables(context, own, shared_tables(context.checkpoint, context.dtype)).gather
     else:
-        tables = StagedTables(source, own, shared_tables(source.checkpoint, source.dtype))
+        tables = StagedTables(context, own, shared_tables(context.checkpoint, context.dtype))
 
         def gather(rows):
             tables.stage(rows)
@@ -70,14 +70,14 @@ def overwrite(checkpoint, table, row, values):
 @pytest.mark.parametrize("place", ["device", "mapped", "staged"])
 def test_the_cards_columns_make_up_the_checkpoints_rows(checkpoint, place, cards):
     rows = some_rows(checkpoint.config)
-    found = [build(place, source_of(checkpoint), rank, cards)(rows) for rank in range(cards)]
+    found = [build(place, context_of_checkpoint(checkpoint), rank, cards)(rows) for rank in range(cards)]
     assert torch.equal(torch.cat(found, dim=1), stored_rows(checkpoint, rows))
 
 
 def test_a_long_step_is_gathered_in_several_launches(checkpoint, monkeypatch):
-    monkeypatch.setattr("longcat_ascend.model.host_tables._MOST_PROGRAMS", 30)
+    monkeypatch.setattr("longcat_ascend.model.ngram.host_tables._MOST_PROGRAMS", 30)
     rows = some_rows(checkpoint.config)
-    assert torch.equal(build("mapped", source_of(checkpoint))(rows), stored_rows(checkpoint, rows))
+    assert torch.equal(build("mapped", context_of_checkpoint(checkpoint))(rows), stored_rows(checkpoint, rows))
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def huge(tmp_path):
 @pytest.mark.parametrize(("place", "cards"), [("mapped", 1), ("mapped", 8), ("staged", 8)])
 def test_host_rows_beyond_2_to_the_31(huge, place, cards):
     checkpoint, rows = huge
-    last_cards = build(place, source_of(checkpoint), cards - 1, cards)(rows)
+    last_cards = build(place, context_of_checkpoint(checkpoint), cards - 1, cards)(rows)
     assert torch.equal(last_cards, stored_rows(checkpoint, rows)[:, -3072 // cards :])
 
 
@@ -104,7 +104,7 @@ def _device_rows(folder, rows, wrap):
     if wrap:
         gather = torch.nn.functional.embedding
         torch.nn.functional.embedding = lambda rows, table: gather(rows % (2**31 // 256), table)
-    return build("device", source_of(Checkpoint.open(folder)))(torch.tensor(rows)).tolist()
+    return build("device", context_of_checkpoint(Checkpoint.open(folder)))(torch.tensor(rows)).tolist()
 
 
 @pytest.mark.full
@@ -119,11 +119,13 @@ def test_device_rows_beyond_2_to_the_31_and_the_check_of_them(huge, monkeypatch)
 
 
 def chosen_tables(checkpoint, dtype=torch.bfloat16):
-    from longcat_ascend.model.host_tables import host_tables
-    from longcat_ascend.model.parallel import Share
-    from longcat_ascend.model.tables import pieces
+    from longcat_ascend.model.ngram.host_tables import host_tables
+    from longcat_ascend.model.ngram.tables import table_shards
+    from longcat_ascend.model.parallel import Shard
 
-    return type(host_tables(source_of(checkpoint, dtype), pieces(checkpoint.config, Share()))).__name__
+    return type(
+        host_tables(context_of_checkpoint(checkpoint, dtype), table_shards(checkpoint.config, Shard()))
+    ).__name__
 
 
 @pytest.mark.parametrize("fault", ["registration fails", "last rows are wrong"])
@@ -155,7 +157,7 @@ def test_cpu_binding_is_told_to_leave_the_pages_alone(checkpoint, monkeypatch):
 
 
 def test_a_changed_checkpoint_is_read_again_while_the_old_one_is_in_use(checkpoint):
-    from longcat_ascend.model.host_tables import shared_tables
+    from longcat_ascend.model.ngram.host_tables import shared_tables
 
     old = shared_tables(checkpoint, torch.bfloat16)
     shard = checkpoint.stored["model.oe_embed_tokens0.weight"].shard

@@ -8,7 +8,7 @@ from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.synthetic import write_random
 from longcat_ascend.reference import load
 from tests.engine import Engine, Request, assert_exact, random_prompt
-from tests.serving.test_many_cards import MTP, assert_replicas_exact, nodes
+from tests.serving.test_many_ranks import MTP, assert_replicas_exact, nodes
 
 full = pytest.mark.full
 HOST = {"LONGCAT_ASCEND_NGRAM_TABLES": "host"}

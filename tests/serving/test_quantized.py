@@ -16,7 +16,7 @@ from longcat_ascend.reference import load
 from longcat_ascend.toy import CONVERSATIONS, toy_checkpoint
 from longcat_ascend.toy.tokenizer import EOS, render_prompt
 from tests.engine import Engine, Request, errors, random_prompt
-from tests.model.sources import source_of
+from tests.model.contexts import context_of_checkpoint
 
 full = pytest.mark.full
 
@@ -114,25 +114,25 @@ def test_host_tables_change_no_bit(served):
 
 def scored_keys(folder, dtype, int8, hidden, latents):
     """What the first indexer picks, beside sinks and window, for as many last positions as there are `latents`."""
-    source, length = source_of(Checkpoint.open(folder), dtype, int8_index_cache=int8), len(hidden)
+    context, length = context_of_checkpoint(Checkpoint.open(folder), dtype, int8_indexer_cache=int8), len(hidden)
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm_ascend.ascend_config import init_ascend_config
 
-    from longcat_ascend.model.cache import PAGE, Batch, PagedCache
-    from longcat_ascend.model.indexer import Indexer
-    from longcat_ascend.model.step import StepPlanner
+    from longcat_ascend.model.attention.indexer import Indexer
+    from longcat_ascend.model.attention.paged_cache import PAGE, PagedBatch, PagedCache
+    from longcat_ascend.model.attention.step import StepPlanner
 
     vllm_config = VllmConfig()
     init_ascend_config(vllm_config)
     with set_current_vllm_config(vllm_config):
-        indexer, planner = Indexer(source, "model.layers.0.self_attn.0.indexer"), StepPlanner(source)
+        indexer, planner = Indexer(context, "model.layers.0.self_attn.0.indexer"), StepPlanner(context)
     for cache in (module for module in indexer.modules() if isinstance(module, PagedCache)):
         cache.kv_cache = (torch.zeros(length // PAGE, PAGE, 1, cache.width, dtype=cache.dtype, device="npu"),)
     for positions in torch.arange(length).split(length - len(latents)):
         new, known = torch.tensor([[len(positions)], [positions[-1] + 1]], dtype=torch.int32).npu()
         pages = torch.arange(length // PAGE, dtype=torch.int32)[None].npu()
-        step = planner(Batch(new, known, pages, positions.int().npu(), length), positions.npu())
-        gates = indexer.remember(hidden[positions].to("npu", dtype), step)
+        step = planner(PagedBatch(new, known, pages, positions.int().npu(), length), positions.npu())
+        gates = indexer.write_cache(hidden[positions].to("npu", dtype), step)
     return indexer(latents.to("npu", dtype), gates, step)[:, 0, : planner.selection.scored].tolist()
 
 

@@ -11,7 +11,7 @@ import pytest
 import requests
 
 from longcat_ascend import reference
-from longcat_ascend.local_server import session
+from longcat_ascend.host.local_server import session
 from longcat_ascend.toy import toy_checkpoint
 from tests.deploy.containers import KEY, compose_server
 from tests.engine import Answer, assert_exact, random_prompt

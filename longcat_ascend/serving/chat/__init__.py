@@ -1,6 +1,6 @@
 """Parsers for the model's XML tool calls and its reasoning."""
 
-from longcat_ascend.serve_flags import REASONING_PARSER, TOOL_PARSER
+from longcat_ascend.spec.serve_flags import REASONING_PARSER, TOOL_PARSER
 
 
 def register_parsers() -> None:

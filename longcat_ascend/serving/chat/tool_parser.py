@@ -18,9 +18,9 @@ from vllm.tool_parsers.schema_types import convert_value, parameter_types
 from vllm.tool_parsers.structural_tag_registry import register_vllm_structural_tag
 from vllm.tool_parsers.utils import get_function_tools, safe_literal_eval
 
-from longcat_ascend.serve_flags import TOOL_PARSER
 from longcat_ascend.serving.chat.calls import Call, CallReader
 from longcat_ascend.serving.chat.grammar import call_grammar
+from longcat_ascend.spec.serve_flags import TOOL_PARSER
 
 register_vllm_structural_tag(TOOL_PARSER)(call_grammar)
 

@@ -10,7 +10,6 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.parser import ParserManager
 from xgrammar.testing import _is_grammar_accept_string
 
-from longcat_ascend.serve_flags import REASONING_PARSER, TOOL_PARSER
 from longcat_ascend.serving.chat import register_parsers
 from longcat_ascend.serving.chat.markers import (
     ASSISTANT,
@@ -23,6 +22,7 @@ from longcat_ascend.serving.chat.markers import (
     VALUE,
     VALUE_END,
 )
+from longcat_ascend.spec.serve_flags import REASONING_PARSER, TOOL_PARSER
 
 VOCABULARY = {ASSISTANT: 71, THINK: 5, THINK_END: 900}
 PLAIN, THINKING, NOT_THINKING = [1, 71], [1, 71, 5, 3], [1, 71, 5, 3, 900, 3]

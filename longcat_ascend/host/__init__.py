@@ -1,0 +1,1 @@
+"""Host memory and local processes."""

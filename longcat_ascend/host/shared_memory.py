@@ -1,0 +1,80 @@
+"""Host memory that is filled once for all of a node's processes, and freed with the last of them.
+
+It is a System V segment, marked for removal at once. Linux still lets others attach, and frees it when its last user
+ends, even by SIGKILL. Unlike a file in /dev/shm, it cannot be left behind, and that folder's size does not limit it.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from filelock import FileLock
+
+from longcat_ascend.errors import UserError
+from longcat_ascend.host.memory import available_bytes
+
+_ALIGNMENT = 2 << 20  # a huge page. vllm-ascend reports wrong device reads on A3 below 64 KiB.
+_IPC_PRIVATE, _IPC_RMID, _IPC_CREAT, _SHM_REMAP, _MAP_NORESERVE = 0, 0, 0o1000, 0o40000, 0x4000
+_CURE = "Or keep the tables on the devices: use more of them, with LONGCAT_ASCEND_NGRAM_TABLES=device."
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.shmat.restype = ctypes.c_ssize_t
+
+
+def shared_bytes(identity: str, size: int, fill: Callable[[memoryview], None]) -> memoryview:
+    """`size` bytes: those that a process of this user already holds under `identity`, else new ones from `fill`."""
+    stamp = hashlib.sha256(identity.encode()).digest()  # follows the content, and is written last
+    total = size + len(stamp)
+    with FileLock(f"/dev/shm/longcat-ascend-{os.geteuid()}.lock", mode=0o600):
+        for segment in _own_segments(total):
+            with contextlib.suppress(OSError):  # its last user may just have ended
+                memory = _attach(segment, total)
+                if memory[size:] == stamp:
+                    return memory[:size]
+        memory = _create(total)
+        fill(memory[:size])
+        memory[size:] = stamp
+        return memory[:size]
+
+
+def _own_segments(size: int) -> Iterator[int]:
+    names, *rows = map(str.split, Path("/proc/sysvipc/shm").read_text().splitlines())
+    for row in rows:
+        segment = dict(zip(names, map(int, row), strict=True))
+        if (segment["size"], segment["cuid"]) == (size, os.geteuid()):
+            yield segment["shmid"]
+
+
+def _create(size: int) -> memoryview:
+    needed, available = size + size // 16, available_bytes()  # the engine has yet to grow, too
+    if available < needed:
+        raise UserError(
+            f"The n-gram tables take {size / 2**30:.1f} GiB of host memory, so {needed / 2**30:.1f} GiB must be free, "
+            f"but only {available / 2**30:.1f} GiB is. Free some, or raise the container's memory limit. {_CURE}"
+        )
+    segment = _libc.shmget(_IPC_PRIVATE, ctypes.c_size_t(size), _IPC_CREAT | 0o600)
+    if segment < 0:
+        raise UserError(
+            f"Linux refused {size:,} bytes of shared memory for the n-gram tables ({os.strerror(ctypes.get_errno())}). "
+            f"Raise the sysctls kernel.shmmax and kernel.shmall. {_CURE}"
+        )
+    try:
+        return _attach(segment, size)
+    finally:
+        _libc.shmctl(segment, _IPC_RMID, None)
+
+
+def _attach(segment: int, size: int) -> memoryview:
+    """Over an ordinary map, which gives an aligned address, and detaches when its last view is dropped."""
+    area = mmap.mmap(-1, size + _ALIGNMENT, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(area))
+    start = -address % _ALIGNMENT
+    if _libc.shmat(segment, ctypes.c_void_p(address + start), _SHM_REMAP) == -1:
+        raise OSError(ctypes.get_errno(), f"Cannot attach shared memory: {os.strerror(ctypes.get_errno())}")
+    with contextlib.suppress(OSError):  # a kernel may lack huge pages
+        area.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(area)[start : start + size]

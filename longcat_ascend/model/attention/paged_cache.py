@@ -1,0 +1,108 @@
+"""Paged caches, as vLLM's attention backend interface wants them described."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionMetadataBuilder
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig
+from vllm_ascend.core.kv_cache_interface import AscendMLAAttentionSpec
+from vllm_ascend.device.device_op import DeviceOperator
+
+from longcat_ascend.spec.limits import PAGE
+
+
+@dataclass(frozen=True)
+class PagedBatch:
+    """The runner's own buffers. They keep their addresses, so a graph reads them with no copy."""
+
+    query_ends: torch.Tensor  # [requests], the running total of new tokens
+    key_lengths: torch.Tensor  # [requests], new tokens included
+    block_table: torch.Tensor  # [requests, pages]
+    slots: torch.Tensor  # [tokens], -1 for padding
+    longest: int  # no request is longer, now or in any replay
+
+
+class BatchBuilder(AttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: Any) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        graphs = vllm_config.compilation_config
+        has_prefill_graphs = graphs.cudagraph_mode.has_piecewise_cudagraphs()
+        self.max_tokens_in_a_graph = graphs.max_cudagraph_capture_size if has_prefill_graphs else 0
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> PagedBatch:
+        if common_attn_metadata.num_actual_tokens <= self.max_tokens_in_a_graph:  # vLLM captures prefills from here
+            return self.build_for_cudagraph_capture(common_attn_metadata)
+        return self._batch(common_attn_metadata, int(common_attn_metadata.seq_lens_cpu_upper_bound.numpy().max()))
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> PagedBatch:
+        return self._batch(common_attn_metadata, self.vllm_config.model_config.max_model_len)
+
+    @staticmethod
+    def _batch(common: Any, longest: int) -> PagedBatch:
+        query_ends = common.query_start_loc[1 : common.num_reqs + 1]
+        return PagedBatch(query_ends, common.seq_lens, common.block_table_tensor, common.slot_mapping, longest)
+
+
+class CacheBackend(AttentionBackend):
+    # These two make vllm-ascend allocate each cache as one contiguous [pages, PAGE, 1, width] tensor.
+    supports_unified_kv_cache = True
+    uses_contiguous_cache_components = True
+
+    @staticmethod
+    def get_name() -> str:
+        return "LONGCAT_SPARSE"
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        return PagedCache  # vllm-ascend's draft graphs want one named; the model's blocks call the ops themselves
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return BatchBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
+        return [PAGE]
+
+    @staticmethod
+    def get_runtime_shapes_and_dtypes(spec: Any, num_blocks: int, **_: Any) -> tuple[tuple, tuple]:
+        return ((num_blocks * spec.block_size // PAGE, PAGE, 1, spec.head_size),), (spec.dtype,)
+
+
+class PagedCache(nn.Module, AttentionLayerBase):
+    """One row of `width` values for each token. vLLM allocates it after loading; all caches share page numbers."""
+
+    kv_cache: tuple[torch.Tensor]
+
+    def __init__(self, name: str, width: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.name, self.width, self.dtype = name, width, dtype
+        get_current_vllm_config().compilation_config.static_forward_context[name] = self
+
+    @property
+    def pages(self) -> torch.Tensor:
+        return self.kv_cache[0]
+
+    def batch(self) -> PagedBatch | None:
+        """The current step's; None while vLLM measures memory, before any cache exists."""
+        batches = get_forward_context().attn_metadata
+        return batches[self.name] if batches else None
+
+    def write(self, slots: torch.Tensor, rows: torch.Tensor) -> None:
+        DeviceOperator.scatter_cache(self.pages.view(-1, self.width), slots.view(-1, 1), rows.view(-1, self.width))
+
+    def get_attn_backend(self) -> type[AttentionBackend]:
+        return CacheBackend
+
+    def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
+        block_size = vllm_config.cache_config.block_size
+        spec = AscendMLAAttentionSpec(block_size=block_size, num_kv_heads=1, head_size=self.width, dtype=self.dtype)
+        return FullAttentionManager.layer_config(spec)

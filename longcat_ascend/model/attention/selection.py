@@ -1,0 +1,87 @@
+"""LongCat's choice of keys, from an indexer op that knows only "the best k".
+
+A query at position t < index_topk sees all of 0..t. A later one sees the sinks, the local window, and the best of
+what lies between. The op is shown shortened requests, so that it never ranks the window, and either a block table
+that starts after the sinks or a k that leaves room to drop them.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.model.attention.paged_cache import PAGE, PagedBatch
+from longcat_ascend.spec.kernel_options import SMALLEST_PAGE
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """What the indexer op is asked, and how its answer fits into the selection."""
+
+    block_table: torch.Tensor
+    page: int
+    key_lengths: torch.Tensor
+    count: int
+    is_sparse: torch.Tensor  # int32 [T, 1, 1]; 0 discards the answer
+    base: torch.Tensor  # [T, 1, scored], to which the answer is added
+    surplus_sinks: int  # positions below this may be in the answer, and are dropped
+
+
+@dataclass(frozen=True)
+class SelectionPlan:
+    """All of a step's selection that is the same in every layer."""
+
+    fixed: torch.Tensor  # int32 [T, 1, n]: the positions that need no ranking, then -1
+    ranking: Ranking | None  # None if `fixed` is everything
+
+    def complete(self, best: torch.Tensor) -> torch.Tensor:
+        """int32 [T, 1, index_topk], from the indexer op's answer."""
+        ranking = self.ranking
+        assert ranking is not None
+        if ranking.surplus_sinks:  # the op puts the best first, and a stable sort keeps that order
+            sinks_last = (best < ranking.surplus_sinks).float().argsort(dim=-1, stable=True)
+            best = best.gather(-1, sinks_last[..., : ranking.base.shape[-1]])
+        return torch.cat([torch.addcmul(ranking.base, best, ranking.is_sparse), self.fixed], dim=-1)
+
+
+class SelectionPlanner(nn.Module):
+    def __init__(self, config: LongcatConfig, page_shift: bool, device: torch.device) -> None:
+        super().__init__()
+        self.topk, self.sinks, self.window = config.index_topk, config.index_init_tokens, config.index_local_tokens
+        self.scored = self.topk - self.sinks - self.window
+        self.hidden_sinks = self.sinks if page_shift else 0
+
+        def constant(values: list[int] | range) -> torch.Tensor:
+            return torch.tensor(values, dtype=torch.int32, device=device)
+
+        # Column c of a sparse row holds offsets[c] + t * follows[c]: the scored keys, the sinks, the window.
+        self.offsets = constant([self.hidden_sinks] * self.scored + [*range(self.sinks), *range(1 - self.window, 1)])
+        self.follows = constant([0] * (self.scored + self.sinks) + [1] * self.window)
+        self.columns, self.none = constant(range(self.topk)), constant([-1])
+        self.subpages = constant(range(PAGE // SMALLEST_PAGE))
+
+    def forward(self, batch: PagedBatch, positions: torch.Tensor) -> SelectionPlan:
+        t = positions.int().view(-1, 1, 1)
+        everything = torch.where(self.columns <= t, self.columns, self.none)
+        if batch.longest <= self.topk:
+            return SelectionPlan(everything, None)
+        is_sparse = t >= self.topk
+        rows = torch.where(is_sparse, torch.addcmul(self.offsets, t, self.follows), everything)
+        if not self.scored:
+            return SelectionPlan(rows, None)
+
+        block_table, page = batch.block_table, PAGE
+        if self.hidden_sinks:
+            subpages = torch.add(self.subpages, block_table[:, :, None], alpha=len(self.subpages)).flatten(1)
+            block_table, page = subpages[:, self.hidden_sinks // SMALLEST_PAGE :].contiguous(), SMALLEST_PAGE
+        ranking = Ranking(
+            block_table,
+            page,
+            key_lengths=(batch.key_lengths - (self.window + self.hidden_sinks)).clamp(min=1),
+            count=self.scored + self.sinks - self.hidden_sinks,
+            is_sparse=is_sparse.int(),
+            base=rows[..., : self.scored].contiguous(),
+            surplus_sinks=self.sinks - self.hidden_sinks,
+        )
+        return SelectionPlan(rows[..., self.scored :].contiguous(), ranking)

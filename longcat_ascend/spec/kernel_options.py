@@ -1,0 +1,58 @@
+"""Where the model can be computed in two ways, which one runs."""
+
+import os
+from dataclasses import dataclass, fields
+
+from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.errors import UserError
+
+SMALLEST_PAGE = 16  # the indexer op takes pages that are a multiple of this
+_PROLOG_HIDDEN_SIZES = (1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192)
+
+
+@dataclass(frozen=True)
+class KernelOptions:
+    """True is the faster or more exact way; False is the one that vllm-ascend already runs on hardware."""
+
+    prolog: bool  # npu_mla_prolog_v3, or separate ops around npu_kv_rmsnorm_rope_cache
+    page_shift: bool  # hide the sinks from the indexer, or fetch extra positions and drop them
+    float32_gates: bool  # the indexer's head weights in float32, or in the model's dtype
+    second_stream: bool  # in graphs, run independent work side by side
+    split_tokens: bool  # in large steps, each card attends for some tokens with all heads, not the other way round
+
+    @classmethod
+    def fastest(cls, config: LongcatConfig, cards: int = 1) -> "KernelOptions":
+        """Every fast way that the ops' documents allow at these sizes and that the user has not switched off."""
+        allowed = cls(
+            prolog=config.hidden_size in _PROLOG_HIDDEN_SIZES
+            and config.q_lora_rank in (1536, 2048)
+            and config.qk_nope_head_dim == 128,
+            page_shift=config.index_init_tokens % SMALLEST_PAGE == 0,
+            float32_gates=True,
+            second_stream=True,
+            split_tokens=cards > 1 and config.num_attention_heads in (2, 4, 8, 16, 32, 64),  # all on one card
+        )
+        chosen = {}
+        for field in fields(cls):
+            possible, wish = getattr(allowed, field.name), choice(field.name)
+            if wish == "on" and not possible:
+                raise UserError(f"{variable(field.name)}=on does not suit these sizes or this card count. Unset it.")
+            chosen[field.name] = possible and wish != "off"
+        return cls(**chosen)
+
+
+def table_choices() -> tuple[str, str]:
+    """The user's wishes: where the n-gram tables live, and whether the device reads them in host memory itself."""
+    return choice("ngram_tables", ("device", "host")), choice("mapped_gather")
+
+
+def variable(setting: str) -> str:
+    return f"LONGCAT_ASCEND_{setting.upper()}"
+
+
+def choice(setting: str, options: tuple[str, ...] = ("on", "off")) -> str:
+    """The user's wish, from the environment: "auto" or one of `options`."""
+    value = os.environ.get(variable(setting), "").strip().lower() or "auto"
+    if value not in ("auto", *options):
+        raise UserError(f"{variable(setting)}={value} is not valid. Use auto, {' or '.join(options)}.")
+    return value

@@ -1,0 +1,172 @@
+"""Where a device's memory goes, counted from the config. `plan` and the engine's start-up share this arithmetic."""
+
+import functools
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.checkpoint.layout import tensor_specs
+from longcat_ascend.checkpoint.weight_format import BFLOAT16, WeightFormat
+from longcat_ascend.spec.engine import EngineSpec
+from longcat_ascend.spec.limits import PAGE, int8_kv_row_bytes
+
+USEFUL_CONTEXT = 262_144
+TABLES = "n-gram tables"
+_RUNTIME_SHARE = 0.01  # a guess at what CANN and HCCL take outside torch's allocator
+_SAMPLER_BYTES_PER_LOGIT = 10  # bfloat16 logits and two float32 copies
+
+# The first pattern that matches a tensor's name gives its part.
+_PARTS = {
+    r"mtp\.embed_tokens|_offset$": None,  # never loaded
+    r"\.mtp\.": "MTP head",
+    r"oe_embed_tokens": TABLES,
+    r"embed|lm_head": "embeddings and head",
+    r"\.mlp\.": "experts and routers",
+    r"\.self_attn\.": "attention and indexers",
+    r"": "dense MLPs and norms",
+}
+_SPLIT_IN_ENGINE = re.compile(r"oe_embed|\.experts\.")
+_TENSOR_PARALLEL = re.compile(r"(gate|up|down|q_b|kv_b|o|eh)_proj|lm_head")
+_SCALES_OF_SUMS = re.compile(r"(down|o)_proj\.weight_scale")  # these matrices are split by inputs, so scales stay whole
+
+
+def table_bytes(config: LongcatConfig) -> int:
+    """All the n-gram tables, in bfloat16."""
+    return sum(config.ngram_rows) * config.ngram_width * 2
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    """Sizes are bytes on each device. Tables that are not yet placed count as being there."""
+
+    config: LongcatConfig
+    engine: EngineSpec
+    device_bytes: int  # what torch sees of one device
+
+    def changed(self, **settings: Any) -> "MemoryBudget":
+        return replace(self, engine=replace(self.engine, **settings))
+
+    def weights(self) -> dict[str, int]:
+        engine = self.engine
+        item_bytes = {"I8": 1, "BF16": self._float_bytes, "F32": 4}
+        ways = {
+            "whole": 1,
+            "tensor parallel": engine.tensor_parallel_size,
+            "engine": engine.ranks,
+            "with its expert": engine.ranks if engine.enable_expert_parallel else 1,
+        }
+        parts: Counter[str] = Counter()
+        for (part, split, dtype), count in _elements(self.config, engine.weight_format).items():
+            parts[part] += count * item_bytes[dtype] // ways[split]
+        if engine.has_host_tables:
+            parts[TABLES] = 0
+        if not engine.draft_tokens:
+            del parts["MTP head"]
+        return dict(parts)
+
+    def activations(self) -> int:
+        """The peak of vLLM's measuring run: a full step through the experts, or sampling for every request."""
+        config, engine, row = self.config, self.engine, self.config.hidden_size * self._float_bytes
+        experts = engine.max_tokens * (3 * config.moe_topk + 6) * row  # three rows a choice, and the hidden states
+        sampler = min(engine.max_num_seqs, engine.max_num_batched_tokens) * config.vocab_size * _SAMPLER_BYTES_PER_LOGIT
+        lookback = self._max_model_len * config.oe_neighbor_num * 16  # made in that run
+        return max(experts, sampler + engine.max_num_batched_tokens * row) + lookback
+
+    def runtime(self) -> int:
+        return int(self.device_bytes * _RUNTIME_SHARE)
+
+    def token_table(self) -> int:
+        """vLLM keeps every request's token ids on the device, and again in each worker's host memory."""
+        return self.engine.max_num_seqs * self._max_model_len * 4
+
+    def request_state(self) -> int:
+        """vLLM's large buffers. It does not count them, so they come out of what it leaves unplanned."""
+        return self.token_table() + self.engine.max_num_seqs * self.config.vocab_size * 4  # counts, for penalties
+
+    def block_tokens(self) -> int:
+        """The scheduler's unit: a page on each rank that shares the KV cache."""
+        return PAGE * self.engine.decode_context_parallel_size
+
+    def block_bytes(self) -> int:
+        """The indexer cache is whole on every rank, even where the KV cache is sharded."""
+        config, engine = self.config, self.engine
+        float_row = (config.kv_lora_rank + config.qk_rope_head_dim) * self._float_bytes
+        kv_row = int8_kv_row_bytes(config) if engine.int8_kv_cache else float_row
+        key = config.index_head_dim + 2 if engine.int8_indexer_cache else config.index_head_dim * self._float_bytes
+        kv_caches, indexers = 2 * config.num_layers + engine.draft_tokens, config.num_layers + bool(engine.draft_tokens)
+        return PAGE * kv_caches * kv_row + self.block_tokens() * indexers * key
+
+    def cache_per_token(self) -> int:
+        return self.block_bytes() // self.block_tokens()
+
+    def room_for_cache(self) -> int:
+        """Negative if the model itself does not fit."""
+        planned = int(self.device_bytes * self.engine.gpu_memory_utilization)
+        return planned - sum(self.weights().values()) - self.activations() - self.runtime()
+
+    def cache_tokens(self) -> int:
+        """On each data-parallel rank. vLLM keeps one block for itself."""
+        return max(self.room_for_cache() // self.block_bytes() - 1, 0) * self.block_tokens()
+
+    def longest_context(self) -> int:
+        return min(self.cache_tokens(), self.config.max_position_embeddings)
+
+    def requests_at_once(self, context: int) -> int:
+        """In the whole engine, if each holds `context` tokens."""
+        held = math.ceil(context / self.block_tokens()) * self.block_tokens()
+        return min(self.cache_tokens() // held, self.engine.max_num_seqs) * self.engine.data_parallel_size
+
+    def host_memory(self) -> dict[str, int]:
+        """Bytes on a node that runs the whole engine, beside the processes themselves."""
+        return {
+            TABLES: table_bytes(self.config) if self.engine.has_host_tables else 0,
+            "vLLM's token tables": self.token_table() * self.engine.ranks,
+        }
+
+    def needs_host_tables(self, cache_bytes: int | None = None) -> bool:
+        """The rule behind LONGCAT_ASCEND_NGRAM_TABLES=auto. `cache_bytes` is a cache size that the user has fixed."""
+        on_device = self.changed(ngram_tables="device")
+        if cache_bytes:
+            return on_device.room_for_cache() < cache_bytes
+        if self.engine.max_model_len:
+            return on_device.longest_context() < self.engine.max_model_len
+        is_short = on_device.longest_context() < min(USEFUL_CONTEXT, self.config.max_position_embeddings)
+        return is_short and on_device.weights()[TABLES] > on_device.room_for_cache() / 10
+
+    def placed(self) -> "MemoryBudget":
+        """With the tables where the engine would put them."""
+        if self.engine.ngram_tables != "auto":
+            return self
+        return self.changed(ngram_tables="host" if self.needs_host_tables() else "device")
+
+    @property
+    def _float_bytes(self) -> int:
+        return 4 if self.engine.dtype == "float32" else 2
+
+    @property
+    def _max_model_len(self) -> int:
+        return self.engine.max_model_len or self.config.max_position_embeddings
+
+
+@functools.cache
+def _elements(config: LongcatConfig, weight_format: WeightFormat) -> Counter[tuple[str, str, str]]:
+    """By part, by how it is split, and by dtype on the device."""
+    patterns = [(re.compile(pattern), part) for pattern, part in _PARTS.items()]
+    counts: Counter[tuple[str, str, str]] = Counter()
+    for name, (dtype, shape) in tensor_specs(config, weight_format != BFLOAT16).items():
+        if _SCALES_OF_SUMS.search(name):
+            split, dtype = ("with its expert", "BF16") if ".experts." in name else ("whole", dtype)
+        else:
+            split = (
+                "engine"
+                if _SPLIT_IN_ENGINE.search(name)
+                else "tensor parallel"
+                if _TENSOR_PARALLEL.search(name)
+                else "whole"
+            )
+        if part := next(part for pattern, part in patterns if pattern.search(name)):
+            counts[part, split, dtype] += math.prod(shape)
+    return counts

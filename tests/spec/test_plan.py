@@ -1,0 +1,136 @@
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from longcat_ascend.checkpoint.presets import PUBLISHED
+from longcat_ascend.checkpoint.synthetic import write_sparse
+from longcat_ascend.cli import main
+from longcat_ascend.spec.serve_flags import SERVE_FLAGS
+
+FULL = 983_040
+
+
+@pytest.fixture
+def config(tmp_path):
+    folder = tmp_path / "it's $(a) model"
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(PUBLISHED))
+    return folder / "config.json"
+
+
+@pytest.fixture
+def ask(config, capsys):
+    def answer(words, source=config):
+        status = main(["plan", str(source), *words.split(), "--json"])
+        found = json.loads(capsys.readouterr().out)
+        assert status == (0 if found["fits"] else 1)
+        return found
+
+    return answer
+
+
+@pytest.mark.parametrize("chip", ["A2", "A3"])
+@pytest.mark.parametrize("mtp", ["", "--mtp"])
+@pytest.mark.parametrize("words", ["--devices 2", "--devices 1 --quantization w8a8"])
+def test_the_smallest_set_ups_hold_256k_tokens(ask, chip, mtp, words):
+    answer = ask(f"--chip {chip} {words} {mtp}")
+    assert 262_144 <= answer["max_context"] < FULL
+    assert answer["host_memory"]["n-gram tables"] == pytest.approx(58.5 * 2**30, rel=1e-3)
+    assert sum(answer["device_memory"].values()) == answer["device_total"]
+    assert answer["concurrency"][str(answer["max_context"])] == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "tables", "asks_for_it"),
+    [
+        ("--devices 8", "device", False),
+        ("--devices 4", "host", True),
+        ("--devices 2 --quantization w8a8", "host", False),
+    ],
+)
+def test_the_full_context_wherever_memory_allows(ask, words, tables, asks_for_it):
+    answer = ask(f"--chip A2 {words}")
+    assert (answer["max_context"], answer["ngram_tables"], answer["alternatives"]) == (FULL, tables, {})
+    assert (f"--max-model-len {FULL}" in answer["command"]) == asks_for_it
+
+
+def test_the_command_keeps_a_path_as_one_word(ask, config):
+    folder = str(config.parent)
+    plain = ask("--chip A2 --devices 2")
+    assert shlex.split(plain["command"]) == ["vllm", "serve", folder, "--tensor-parallel-size", "2", *SERVE_FLAGS]
+    w8a8 = ask("--chip A2 --devices 1 --quantization w8a8")
+    assert shlex.split(w8a8["quantize_command"])[1:] == ["quantize", folder, shlex.split(w8a8["command"])[2]]
+
+
+def test_a_w8a8_folder_is_recognised_and_vllm_reads_the_command_as_planned(ask, tmp_path):
+    from vllm import EngineArgs
+    from vllm.entrypoints.cli.serve import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    words = "--chip A3 --devices 4 --data-parallel 2 --mtp --kv-cache-dtype int8 --indexer-kv-dtype int8"
+    words += " --context 300000 --max-num-seqs 32 --ngram-tables device"
+    answer = ask(words, write_sparse(tmp_path / "w8a8", PUBLISHED, quantized=True))
+    assert (answer["weights"], answer["quantize_command"]) == ("w8a8", None)
+    variable, _, _, *flags = shlex.split(answer["command"])
+    read = EngineArgs.from_cli_args(make_arg_parser(FlexibleArgumentParser()).parse_args(flags))
+    assert variable == "LONGCAT_ASCEND_NGRAM_TABLES=device"
+    assert (read.tensor_parallel_size, read.data_parallel_size, read.max_model_len) == (2, 2, 300_000)
+    assert (read.kv_cache_dtype, read.attention_config.indexer_kv_dtype, read.max_num_seqs) == ("int8", "int8", 32)
+    assert read.speculative_config == {"method": "mtp", "num_speculative_tokens": 3}
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--chip A2 --devices 1", "--quantization w8a8"),
+        ("--chip A2 --devices 2 --ngram-tables device", "--ngram-tables host"),
+        ("--chip A2 --devices 2 --context 900000", "--devices 4"),
+        ("--chip A2-32GB --devices 1 --mtp", "--devices 2 --quantization w8a8"),
+    ],
+)
+def test_when_it_does_not_fit_every_alternative_does(ask, words, expected):
+    answer = ask(words)
+    assert (answer["fits"], answer["command"]) == (False, None)
+    assert expected in answer["alternatives"]
+    for change, context in answer["alternatives"].items():
+        changed = ask(f"{words} {change}")
+        assert (changed["fits"], changed["max_context"]) == (True, context)
+
+
+@pytest.mark.parametrize(("chip", "devices", "used"), [("A2", 3, 2), ("A2", 7, 4), ("A2", 16, 8), ("A3", 16, 16)])
+def test_devices_that_one_engine_cannot_use_are_left_over(ask, chip, devices, used):
+    answer = ask(f"--chip {chip} --devices {devices}")
+    assert (answer["tensor_parallel"], answer["unused_devices"]) == (used, devices - used)
+
+
+def test_the_text_gives_the_command_or_what_would_fit(ask, config, capsys):
+    command = ask("--chip A2 --devices 2")["command"]
+    for words, status, said in [("2", 0, command), ("1", 1, "--devices 2"), ("1 --memory 2", 1, "Nothing fits")]:
+        assert main(["plan", str(config), "--chip", "A2", "--devices", *words.split()]) == status
+        assert said in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["--devices 0", "--memory nan", "--memory -1", "--context 983041", "--data-parallel 9", "--max-num-seqs 0"],
+)
+def test_a_bad_number_is_named(config, capsys, words):
+    assert main(["plan", str(config), "--chip", "A2", "--devices", "8", *words.split(), "--json"]) == 2
+    output = capsys.readouterr()
+    assert (output.out, words.split()[0] in output.err) == ("", True)
+
+
+def test_sizes_that_the_ops_refuse_are_refused(config, capsys):
+    config.write_text(json.dumps(PUBLISHED | {"kv_lora_rank": 256}))
+    assert main(["plan", str(config), "--chip", "A2", "--devices", "8"]) == 2
+    assert "kv_lora_rank" in capsys.readouterr().err
+
+
+def test_it_needs_neither_torch_nor_vllm(config):
+    script = "import sys; sys.modules.update(torch=None, vllm=None); import longcat_ascend.cli as c; exit(c.main())"
+    words = ["plan", config, "--chip", "A2", "--devices", "2"]
+    child = subprocess.run([sys.executable, "-E", "-c", script, *words], capture_output=True, text=True)
+    assert (child.returncode, child.stderr) == (0, "")
