@@ -21,6 +21,9 @@ _VALUE_DEPENDENT = {
 _CACHES = {"k_cache", "ckv_cache", "kv_cache", "kr_cache"}
 # One kernel each on the device, where torch's generic versions take several.
 _WHOLE = (aten.native_layer_norm.default, aten.index.Tensor, aten.constant_pad_nd.default, aten.repeat.default)
+# A card sums these in float32. So does a CPU, but 250 times as slowly unless it has bfloat16 instructions.
+_MATMULS = {f"aten::{name}" for name in ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")}
+_HALVES = ({torch.bfloat16}, {torch.float16})
 _LAZY_ZEROS_FROM = 4 << 20
 
 
@@ -102,7 +105,16 @@ class _Call:
             if target.nbytes >= _LAZY_ZEROS_FROM and target.is_contiguous():  # a KV cache costs RAM only once used
                 native.zero_lazily(target)
                 return target
+        if self.op._overloadname == "out" and self.name in _MATMULS and self._dtypes() in _HALVES:
+            return self._matmul_in_float32(**self.kwargs)
         return self.op(*self.args, **self.kwargs)
+
+    def _dtypes(self) -> set[torch.dtype]:
+        return {host.dtype for _, host in self.inputs + self.outputs}
+
+    def _matmul_in_float32(self, out: torch.Tensor, **factors: Any) -> torch.Tensor:
+        product = self.op.overloadpacket(*_map(self.args, torch.Tensor.float), **factors)
+        return out.resize_(product.shape).copy_(product)
 
     def allocate_results(self) -> Any:
         """What compute() would return, with nothing computed: shapes come from the op's Meta kernel."""

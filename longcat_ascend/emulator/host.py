@@ -1,5 +1,6 @@
 """Make an ordinary computer pass for an Ascend host, without changing an installed file."""
 
+import atexit
 import functools
 import gc
 import sys
@@ -10,7 +11,7 @@ import torch
 
 from longcat_ascend.emulator import loopback, native, shapes_only
 from longcat_ascend.emulator.build import cache_folder
-from longcat_ascend.emulator.modules import after_import, invent, placeholders
+from longcat_ascend.emulator.modules import after_import, invent, override, placeholders
 from longcat_ascend.emulator.native import SETTINGS
 
 _SMALLEST_CARD = 29 << 30  # what torch sees of a 32 GB card
@@ -43,18 +44,18 @@ def _interpret_triton(triton: Any) -> None:
 
 @after_import("vllm_ascend._build_info")
 def _pass_for_the_chips_build(build_info: Any) -> None:
-    build_info.__device_type__ = SETTINGS.chip
+    override(build_info, __device_type__=SETTINGS.chip)
 
 
 @after_import("vllm_ascend.cpu_binding")
 def _bind_no_cpus(cpu_binding: Any) -> None:
     """On ARM it would ask npu-smi for the topology, then move interrupts and memory."""
-    cpu_binding.bind_cpus = lambda *args, **kwargs: None
+    override(cpu_binding, bind_cpus=lambda *args, **kwargs: None)
 
 
 @after_import("vllm_ascend.observability.runtime_config.config")
 def _leave_the_working_directory_alone(config: Any) -> None:
-    config.default_runtime_root = lambda: cache_folder() / "runtime"
+    override(config, default_runtime_root=lambda: cache_folder() / "runtime")
 
 
 @after_import("vllm.distributed.device_communicators.shm_broadcast")
@@ -99,7 +100,7 @@ def _fit_the_cache_to_a_device_smaller_than_any_card(worker_module: Any) -> None
 def _leave_a_small_device_its_warm_up(worker_module: Any) -> None:
     """vllm-ascend shrinks the batch by how far free memory is below 16 GiB, and fails once no request fits in it."""
     if SETTINGS.memory_bytes < _SMALLEST_CARD:
-        worker_module._warmup_token_budget = lambda free_bytes, headroom, tokens: tokens
+        override(worker_module, _warmup_token_budget=lambda free_bytes, headroom, tokens: tokens)
 
 
 @after_import("vllm_ascend.worker.worker")
@@ -109,5 +110,18 @@ def _spare_the_collector_the_imports(module: Any) -> None:
     gc.freeze()
 
 
-gc.set_threshold(50_000)  # and Python would, every 700 objects
+@after_import("vllm.utils.gc_utils")
+def _keep_the_imports_frozen(gc_utils: Any) -> None:
+    """vLLM thaws everything after each capture, and would then go through the imports twice more."""
+    override(gc_utils, gc=types.SimpleNamespace(**vars(gc) | {"unfreeze": lambda: None}))
+
+
+@after_import("transformers.utils.auto_docstring")
+def _write_no_docstrings(module: Any) -> None:
+    """transformers composes one for each method of the dozens of models that vllm-ascend imports."""
+    override(module, auto_method_docstring=lambda method, **_: method, auto_class_docstring=lambda cls, **_: cls)
+
+
+gc.set_threshold(50_000, 20, 100)  # Python's own collections start every 700 objects
+atexit.register(gc.freeze)  # and it makes several more as it ends
 loopback.install()

@@ -16,7 +16,12 @@ _LOOPBACK = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 _TRITON = {"TRITON_INTERPRET": "1"}
-_DEFAULTS = {"OMP_NUM_THREADS": "1"}  # ranks share a few cores
+_DEFAULTS = {
+    "OMP_NUM_THREADS": "1",  # ranks share a few cores
+    # glibc would hand each freed tensor back to Linux, and fault its pages in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+}
 _DROPPED = (
     "PYTHONDONTWRITEBYTECODE",  # without cached bytecode every import of vLLM takes several times as long
     "TORCH_DEVICE_BACKEND_AUTOLOAD",  # `import torch` must load the device

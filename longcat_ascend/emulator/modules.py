@@ -2,9 +2,11 @@
 
 import importlib.abc
 import importlib.machinery
+import importlib.util
 import sys
 import types
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 Adjustment = Callable[[Any], None]
@@ -41,6 +43,7 @@ def placeholders(owner: str, prefixes: tuple[str, ...] = ("",)) -> Callable[[str
 
 def after_import(name: str) -> Callable[[Adjustment], Adjustment]:
     """Decorate a function to be called with the module `name`, should that ever be imported."""
+    _require_source(name)
 
     def register(adjustment: Adjustment) -> Adjustment:
         _adjustments.setdefault(name, []).append(adjustment)
@@ -49,6 +52,24 @@ def after_import(name: str) -> Callable[[Adjustment], Adjustment]:
         return adjustment
 
     return register
+
+
+def _require_source(name: str) -> None:
+    """A hook on a module that has moved would silently never run. This looks for it without importing it."""
+    package, *parts = name.split(".")
+    spec = importlib.util.find_spec(package)
+    if spec and spec.origin and parts:
+        path = Path(spec.origin).parent.joinpath(*parts)
+        if not (path.is_dir() or path.with_suffix(".py").is_file()):
+            raise ImportError(f"the emulator adjusts {name}, which this release of {package} does not have")
+
+
+def override(owner: Any, **attributes: Any) -> None:
+    """Replace attributes. One that upstream has renamed is an error, where an assignment would have no effect."""
+    for name, value in attributes.items():
+        if not hasattr(owner, name):
+            raise ImportError(f"the emulator replaces {owner.__name__}.{name}, which this release does not have")
+        setattr(owner, name, value)
 
 
 class _AdjustingLoader(importlib.machinery.SourceFileLoader):

@@ -34,6 +34,20 @@ def test_ops_give_the_cpus_answer_eagerly_and_in_a_replay(name, seed):
     torch.testing.assert_close(result.cpu(), op(second))
 
 
+@pytest.mark.parametrize(
+    "op",
+    [torch.matmul, F.linear, lambda x, w: x.addmm(x, w, beta=0.5, alpha=2), lambda x, w: x[None].bmm(w[None])],
+)
+def test_half_precision_products_are_computed_in_float32_and_rounded_once(op):
+    x, weight = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    on_device = x.npu(), weight.npu()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        found = op(*on_device)
+    assert torch.equal(found.cpu(), op(x.float(), weight.float()).bfloat16())
+    innermost = [event for event in profile.events() if event.name.endswith("mm")][-1]
+    assert innermost.input_dtypes[0] == "float"
+
+
 def test_host_and_device_tensors_do_not_mix():
     x = torch.ones(4, device="npu")
     with pytest.raises(RuntimeError, match="device"):
