@@ -2,7 +2,6 @@
 
 import math
 import mmap
-import sys
 import weakref
 from pathlib import Path
 
@@ -14,10 +13,9 @@ from longcat_ascend.checkpoint.files import CONFIG_FILE, DESCRIPTION_FILE, locat
 from longcat_ascend.checkpoint.shards import StoredTensor, read_tensors
 from longcat_ascend.checkpoint.weight_format import BFLOAT16, WeightFormat
 from longcat_ascend.errors import UserError
+from longcat_ascend.files import private_map
 
 TORCH_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "I8": torch.int8}
-# Without it, Linux refuses a private map that is larger than memory. Python names it only from 3.13 on.
-_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 _REQUANTIZE = "Run `longcat-ascend quantize` on the bfloat16 checkpoint again."
 
 
@@ -55,7 +53,7 @@ class Checkpoint:
         mapped = self._maps.get(shard)
         if mapped is None:
             with shard.open("rb") as file:
-                mapped = self._maps[shard] = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+                mapped = self._maps[shard] = private_map(file=file)
         flat = torch.frombuffer(mapped, dtype=TORCH_DTYPES[spec.dtype], count=math.prod(spec.shape), offset=offset)
         return flat.view(spec.shape)
 

@@ -1,6 +1,5 @@
 """Writes a W8A8 checkpoint in msModelSlim's layout, shard by shard and piece by piece."""
 
-import hashlib
 import shutil
 from collections import defaultdict
 from pathlib import Path
@@ -9,13 +8,14 @@ import torch
 from tqdm import tqdm
 
 from longcat_ascend.checkpoint import layout
-from longcat_ascend.checkpoint.files import CONFIG_FILE, DESCRIPTION_FILE, INDEX_FILE, json_bytes
+from longcat_ascend.checkpoint.files import CONFIG_FILE, DESCRIPTION_FILE, INDEX_FILE, json_bytes, read_json
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.checkpoint.shards import ShardPlan, index_of, plan_shards
 from longcat_ascend.checkpoint.weight_format import BFLOAT16
 from longcat_ascend.errors import UserError
+from longcat_ascend.files import write_whole
 from longcat_ascend.maths.int8 import quantize_rows
-from longcat_ascend.quantize.destination import check_destination, check_free_space, claim, write_whole
+from longcat_ascend.quantize.destination import check_destination, check_free_space, claim, stamp_of
 
 PIECE_ELEMENTS = 1 << 22
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf"}
@@ -32,17 +32,24 @@ def quantize(source: str | Path, destination: str | Path, revision: str | None =
     remaining_bytes, total_bytes = sum(plan.size for plan in remaining), sum(plan.size for plan in plans)
     check_free_space(destination, remaining_bytes + sum(path.stat().st_size for path in companions))
 
-    with claim(destination, _fingerprint(checkpoint)):
-        done = total_bytes - remaining_bytes
-        with tqdm(desc="quantize", total=total_bytes, initial=done, unit="B", unit_scale=True) as progress:
-            for plan in remaining:
-                _write_shard(checkpoint, plan, destination, progress)
+    job = stamp_of(read_json(checkpoint.folder / CONFIG_FILE), index_of(plans))
+    with claim(destination, job) as journal:
+        with tqdm(desc="quantize", total=total_bytes, unit="B", unit_scale=True) as progress:
+            for plan in plans:
+                stamp = stamp_of(*{checkpoint.stored[name].shard for name in plan.offsets if name in checkpoint.stored})
+                if journal.has(plan.file, stamp) and _is_finished(plan, destination):
+                    progress.update(plan.size)
+                else:
+                    _write_shard(checkpoint, plan, destination, progress)
+                    journal.record(plan.file, stamp)
         description = layout.w8a8_description(checkpoint.config)
         for name, content in ((DESCRIPTION_FILE, description), (INDEX_FILE, index_of(plans))):
             with write_whole(destination / name) as file:
                 file.write(json_bytes(content))
         for path in (*companions, checkpoint.folder / CONFIG_FILE):  # the config last: nothing loads without it
-            with path.open("rb") as original, write_whole(destination / path.relative_to(checkpoint.folder)) as file:
+            copy = destination / path.relative_to(checkpoint.folder)
+            copy.parent.mkdir(exist_ok=True)
+            with path.open("rb") as original, write_whole(copy) as file:
                 shutil.copyfileobj(original, file)
     return Checkpoint.open(destination)
 
@@ -70,12 +77,6 @@ def _companions(folder: Path) -> list[Path]:
         and not path.name.startswith(".")
         and not _WEIGHT_SUFFIXES.intersection(path.suffixes)
     ]
-
-
-def _fingerprint(checkpoint: Checkpoint) -> str:
-    shards = sorted({tensor.shard for tensor in checkpoint.stored.values()})
-    files = [(shard.name, shard.stat().st_size, shard.stat().st_mtime_ns) for shard in shards]
-    return hashlib.sha256(repr((layout.FORMAT_VERSION, checkpoint.config, files)).encode()).hexdigest()
 
 
 def _write_shard(checkpoint: Checkpoint, plan: ShardPlan, destination: Path, progress: tqdm) -> None:

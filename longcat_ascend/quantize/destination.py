@@ -1,6 +1,8 @@
-"""The folder being written: whose it is, whether it has room, and files that appear whole or not at all."""
+"""The folder being written: whose it is, whether it has room, and what an interrupted run has done."""
 
 import fcntl
+import hashlib
+import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -10,8 +12,8 @@ from typing import BinaryIO
 
 from longcat_ascend.checkpoint.files import UNFINISHED_FILE
 from longcat_ascend.errors import UserError
+from longcat_ascend.files import PARTIAL_FILES
 
-_PARTIAL = ".partial"
 _SPARE_BYTES = 32 << 20  # for the index and the description
 
 
@@ -26,7 +28,7 @@ def check_destination(destination: Path, source: Path) -> None:
 
 def check_free_space(destination: Path, needed: int) -> None:
     nearest = next(path for path in (destination, *destination.absolute().parents) if path.exists())
-    leftovers = sum(path.stat().st_size for path in destination.glob(f"*{_PARTIAL}"))  # these get overwritten
+    leftovers = sum(path.stat().st_size for path in destination.glob(PARTIAL_FILES))  # `claim` removes these
     free, needed = shutil.disk_usage(nearest).free + leftovers, needed + _SPARE_BYTES
     if free < needed:
         raise UserError(
@@ -35,36 +37,49 @@ def check_free_space(destination: Path, needed: int) -> None:
         )
 
 
+class Journal:
+    """The steps that are done, each with a stamp of its inputs. A step whose inputs have changed is done again."""
+
+    def __init__(self, file: BinaryIO, lines: list[bytes]) -> None:
+        self._file = file
+        self._stamps = dict(line.decode().partition(" ")[::2] for line in lines)
+
+    def has(self, step: str, stamp: str) -> bool:
+        return self._stamps.get(step) == stamp
+
+    def record(self, step: str, stamp: str) -> None:
+        self._file.write(f"\n{step} {stamp}".encode())
+
+
 @contextmanager
-def claim(destination: Path, fingerprint: str) -> Iterator[None]:
-    """Marks the folder as unfinished, for one run at a time and one source, until the block has succeeded."""
+def claim(destination: Path, job: str) -> Iterator[Journal]:
+    """Marks the folder as unfinished, for one run at a time and one job, until the block has succeeded."""
     destination.mkdir(parents=True, exist_ok=True)
-    note = f"Run the same `longcat-ascend quantize` again to finish this folder.\nSource: {fingerprint}\n".encode()
+    note = f"Run the same `longcat-ascend quantize` again to finish this folder. Job: {job}".encode()
     with (destination / UNFINISHED_FILE).open("ab+", buffering=0) as marker:
         try:
             fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UserError(f"Another `longcat-ascend quantize` is writing {destination}. Wait for it.") from None
         marker.seek(0)
-        if not (earlier := marker.read()):
+        if not (lines := marker.read().splitlines()):
             marker.write(note)
             os.fsync(marker.fileno())
-        elif earlier != note:
+        elif lines[0] != note:
             raise UserError(
-                f"{destination} was begun from another source, or the source has changed since. "
+                f"{destination} was begun from another model, with other options or by another release. "
                 "Remove the folder, or give a new one."
             )
-        yield
+        for leftover in destination.rglob(PARTIAL_FILES):
+            leftover.unlink()
+        yield Journal(marker, lines[1:])
         (destination / UNFINISHED_FILE).unlink()
 
 
-@contextmanager
-def write_whole(path: Path) -> Iterator[BinaryIO]:
-    """`path` gets its name only once all of it is on disk."""
-    path.parent.mkdir(exist_ok=True)
-    partial = path.with_name(path.name + _PARTIAL)
-    with partial.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+def stamp_of(*inputs: object) -> str:
+    """Of plain values, as JSON. A file counts by its name, its size and the time of its last change."""
+
+    def described(path: Path) -> tuple[str, int, int]:
+        return path.name, path.stat().st_size, path.stat().st_mtime_ns
+
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True, default=described).encode()).hexdigest()

@@ -88,11 +88,26 @@ def test_an_interrupted_run_is_refused_and_then_resumed(source, out, tmp_path, a
     assert contents(out) == contents(quantize(source, tmp_path / "uninterrupted").folder)
 
 
-def test_does_not_resume_from_a_changed_source(source, out):
-    interrupt(source, out, at_sync=2)
-    os.utime(next(source.glob("*.safetensors")), (0, 0))
-    with pytest.raises(UserError, match="source has changed"):
+def test_resumes_after_a_damaged_shard_is_downloaded_again(source, out, tmp_path):
+    name, before = "model.layers.0.mlp.experts.2.up_proj.weight", contents(source)
+    shard = Checkpoint.open(source).stored[name].shard
+    put_tensor(source, name, torch.full((32, 96), torch.nan, dtype=torch.bfloat16))
+    with pytest.raises(UserError, match="Download"):
         quantize(source, out)
+    shard.write_bytes(before[shard.name])
+    assert contents(quantize(source, out).folder) == contents(quantize(source, tmp_path / "uninterrupted").folder)
+
+
+def test_work_on_a_shard_that_has_changed_is_done_again(source, out, tmp_path):
+    interrupt(source, out, at_sync=4)
+    put_tensor(source, "model.layers.0.mlps.0.up_proj.weight", torch.full((128, 96), 0.01, dtype=torch.bfloat16))
+    assert contents(quantize(source, out).folder) == contents(quantize(source, tmp_path / "uninterrupted").folder)
+
+
+def test_does_not_resume_from_another_model(source, out, tmp_path):
+    interrupt(source, out, at_sync=2)
+    with pytest.raises(UserError, match="another model"):
+        quantize(write_random(tmp_path / "other", "tiny", num_layers=1, n_routed_experts=5), out)
 
 
 def test_two_runs_cannot_share_a_folder(source, out):
