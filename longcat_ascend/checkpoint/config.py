@@ -2,8 +2,9 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from longcat_ascend.checkpoint.files import CONFIG_FILE, UNFINISHED_FILE, locate
 from longcat_ascend.errors import UserError
 
 ARCHITECTURE = "LongcatCausalLM"
-_CURE = "Restore the value from the published config.json."
+_FIX = "Restore the value from the published config.json."
 _MOST_TENSORS = 1_000_000  # the published model has 11,220
+_MOST_IGNORED = 1024  # LongCat-2.5 has 25; the hash compares each token with them all
 
 # Keys that may be absent or null, with the only values that we implement.
 _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
@@ -90,6 +92,7 @@ class LongcatConfig:
     oe_vocab_size_ratio: float
     oe_neighbor_num: int  # the highest n-gram order
     oe_split_num: int  # tables per order
+    oe_ignore_tokens: tuple[int, ...] = ()  # each takes its word embedding alone, and ends n-grams as an EOS does
 
     mtp_steps = 3
     index_norm_eps = 1e-6  # the indexer's k_norm does not follow rms_norm_eps
@@ -108,7 +111,7 @@ class LongcatConfig:
         try:
             _refuse_siblings(raw)
             _refuse_unimplemented(raw)
-            config = cls(**_typed_fields(cls, _published_spelling(raw)))
+            config = cls(**_typed_fields(cls, _published_spelling(raw)), oe_ignore_tokens=_ignored_tokens(raw))
             config._check_sizes()
         except UserError as error:
             raise UserError(f"{origin}: {error}") from None
@@ -144,6 +147,7 @@ class LongcatConfig:
         tensors = 3 * self.num_layers * self.n_routed_experts + 2 * self.ngram_tables
         rules = {
             "eos_token_id must be below vocab_size": self.eos_token_id < self.vocab_size,
+            "oe_ignore_tokens must be below vocab_size": max(self.oe_ignore_tokens, default=0) < self.vocab_size,
             "index_topk must be at least index_init_tokens + index_local_tokens": (
                 self.index_topk >= self.index_init_tokens + self.index_local_tokens
             ),
@@ -163,16 +167,18 @@ class LongcatConfig:
         }
         for rule, holds in rules.items():
             if not holds:
-                raise UserError(f"{rule}. {_CURE}")
+                raise UserError(f"{rule}. {_FIX}")
 
 
 def _refuse_siblings(raw: Mapping[str, Any]) -> None:
-    if raw.get("model_type") == "pro_v" or raw.get("vision_config") or raw.get("oe_ignore_tokens"):
-        sibling = "LongCat-2.5 (by its model_type, vision_config or oe_ignore_tokens)"
+    if raw.get("model_type") == "pro_v" or raw.get("vision_config"):
+        sibling = "LongCat-2.5 (by its model_type or vision_config)"
     elif (raw.get("hidden_size"), raw.get("num_layers")) == (8192, 38):
         sibling = "LongCat-2.0 (by its hidden_size and num_layers)"
     elif "ngram_vocab_size_ratio" in raw and "index_topk" not in raw:
         sibling = "the dense LongCat-Flash-Lite (it has no index_topk)"
+    elif "index_topk" not in raw and "oe_vocab_size_ratio" not in raw and "zero_expert_num" in raw:
+        sibling = "a dense model such as LongCat-Flash-Thinking-2601 (it has no index_topk and no n-gram tables)"
     else:
         return
     raise UserError(f"this is {sibling}, which longcat-ascend does not serve. Use LongCat-Flash-Lite-Sparse.")
@@ -182,26 +188,27 @@ def _refuse_unimplemented(raw: Mapping[str, Any]) -> None:
     _refuse_other_values(raw, _IMPLEMENTED)
     if raw.get("mtp_num_layers") == 3:
         _refuse_other_values(raw, {"mtp_replicate_modules": (True,)})
-    quantization = raw.get("quantization_config")
-    if quantization and not (isinstance(quantization, Mapping) and quantization.get("quant_method") == "ascend"):
-        raise UserError(
-            "this quantization_config is not implemented. Use the bfloat16 checkpoint, "
-            "or make a W8A8 one from it with `longcat-ascend quantize`."
-        )
+    for key in ("quantization_config", "compression_config"):
+        quantization = raw.get(key)
+        if quantization and not (isinstance(quantization, Mapping) and quantization.get("quant_method") == "ascend"):
+            raise UserError(
+                f"its {key} describes quantised weights that are not implemented. Use the bfloat16 checkpoint, "
+                "or make a W8A8 one from it with `longcat-ascend quantize`."
+            )
 
 
 def _refuse_other_values(raw: Mapping[str, Any], implemented: dict[str, tuple[Any, ...]], prefix: str = "") -> None:
     for key, values in implemented.items():
         if raw.get(key) is not None and raw[key] not in values:
             choices = " or ".join(map(_show, values))
-            raise UserError(f"{prefix}{key} = {_show(raw[key])} is not implemented, only {choices}. {_CURE}")
+            raise UserError(f"{prefix}{key} = {_show(raw[key])} is not implemented, only {choices}. {_FIX}")
 
 
 def _published_spelling(raw: Mapping[str, Any]) -> dict[str, Any]:
     """transformers re-saves rope_scaling and rope_theta together, as rope_parameters."""
     rope = raw.get("rope_scaling") or raw.get("rope_parameters")
     if not isinstance(rope, Mapping) or not (rope.get("rope_type") or rope.get("type")):
-        raise UserError(f"rope_scaling must be an object with a rope_type, not {_show(rope)}. {_CURE}")
+        raise UserError(f"rope_scaling must be an object with a rope_type, not {_show(rope)}. {_FIX}")
     _refuse_other_values(rope, _IMPLEMENTED_ROPE, "rope_scaling.")
     eos = raw.get("eos_token_id")
     return {
@@ -212,12 +219,28 @@ def _published_spelling(raw: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _ignored_tokens(raw: Mapping[str, Any]) -> tuple[int, ...]:
+    """From a list of ids, or from text such as "8,199:224", whose ranges leave out their end."""
+    given = raw.get("oe_ignore_tokens") or []
+    tokens: set[int] = set()
+    for part in map(str, given) if isinstance(given, list | tuple) else str(given).split(","):
+        match = re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", part.strip())
+        ids = range(int(match[1]), int(match[2] or int(match[1]) + 1)) if match else range(0)
+        tokens.update(ids[: _MOST_IGNORED + 1])
+        if not ids or len(tokens) > _MOST_IGNORED:
+            raise UserError(
+                f'oe_ignore_tokens must name at most {_MOST_IGNORED:,} token ids, as in "8,199:224", '
+                f"not {_show(given)}. {_FIX}"
+            )
+    return tuple(sorted(tokens))
+
+
 def _typed_fields(record: type, raw: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     values = {}
-    for field in fields(record):
+    for field in (field for field in fields(record) if field.default is MISSING):
         value = values[field.name] = raw.get(field.name)
         if value is None:
-            raise UserError(f"{prefix}{field.name} is missing. Is this LongCat-Flash-Lite-Sparse? {_CURE}")
+            raise UserError(f"{prefix}{field.name} is missing. Is this LongCat-Flash-Lite-Sparse? {_FIX}")
         if field.type is int:
             least = 0 if field.name in _MAY_BE_ZERO else 1
             valid, wanted = type(value) is int and least <= value < 2**31, f"a whole number from {least} to 2^31 - 1"
@@ -226,7 +249,7 @@ def _typed_fields(record: type, raw: Mapping[str, Any], prefix: str = "") -> dic
         else:
             valid, wanted = type(value) is field.type, "true or false"
         if not valid:
-            raise UserError(f"{prefix}{field.name} must be {wanted}, not {_show(value)}. {_CURE}")
+            raise UserError(f"{prefix}{field.name} must be {wanted}, not {_show(value)}. {_FIX}")
     return values
 
 

@@ -18,7 +18,7 @@ class Cache:
 
 
 @dataclass
-class Span:
+class Segment:
     """Positions start..stop of one sequence, which are `rows` of their batch."""
 
     cache: Cache
@@ -27,17 +27,17 @@ class Span:
     rows: slice
 
     def write_cache(self, name: str, packed: torch.Tensor) -> torch.Tensor:
-        """Store this span's rows of `packed`, and return all that the sequence has stored under `name`."""
+        """Store this segment's rows of `packed`, and return all that the sequence has stored under `name`."""
         if name not in self.cache.buffers:
             self.cache.buffers[name] = packed.new_empty(self.cache.capacity, *packed.shape[1:])
         self.cache.buffers[name][self.start : self.stop] = packed[self.rows]
         return self.cache.buffers[name][: self.stop]
 
-    def chunks(self, size: int) -> Iterator["Span"]:
+    def chunks(self, size: int) -> Iterator["Segment"]:
         shift = self.rows.start - self.start
         for start in range(self.start, self.stop, size):
             stop = min(start + size, self.stop)
-            yield Span(self.cache, start, stop, slice(start + shift, stop + shift))
+            yield Segment(self.cache, start, stop, slice(start + shift, stop + shift))
 
     @property
     def positions(self) -> torch.Tensor:
@@ -45,34 +45,34 @@ class Span:
 
 
 @dataclass
-class Batch:
-    spans: list[Span]
+class PackedBatch:
+    segments: list[Segment]
 
     @classmethod
-    def whole(cls, length: int) -> "Batch":
+    def whole(cls, length: int) -> "PackedBatch":
         """One sequence, from position 0."""
-        return cls([Span(Cache(length, length), 0, length, slice(0, length))])
+        return cls([Segment(Cache(length, length), 0, length, slice(0, length))])
 
     @property
     def size(self) -> int:
-        return self.spans[-1].rows.stop
+        return self.segments[-1].rows.stop
 
     @property
     def positions(self) -> torch.Tensor:
-        return torch.cat([span.positions for span in self.spans])
+        return torch.cat([segment.positions for segment in self.segments])
 
 
-def pack(caches: list[Cache], counts: list[int]) -> list[Batch]:
+def pack(caches: list[Cache], counts: list[int]) -> list[PackedBatch]:
     """Advance each cache by its count of new tokens, and lay those out, in order, in batches of BATCH_ROWS."""
-    batches: list[Batch] = []
+    batches: list[PackedBatch] = []
     row = 0
     for cache, count in zip(caches, counts, strict=True):
         end = cache.length + count
         while cache.length < end:
             if row == 0:
-                batches.append(Batch([]))
+                batches.append(PackedBatch([]))
             taken = min(end - cache.length, BATCH_ROWS - row)
-            batches[-1].spans.append(Span(cache, cache.length, cache.length + taken, slice(row, row + taken)))
+            batches[-1].segments.append(Segment(cache, cache.length, cache.length + taken, slice(row, row + taken)))
             cache.length += taken
             row = (row + taken) % BATCH_ROWS
     return batches

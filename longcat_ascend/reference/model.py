@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from longcat_ascend.maths.ngram import NgramHash
 from longcat_ascend.maths.rope import angles
-from longcat_ascend.reference.batch import Batch, Span
+from longcat_ascend.reference.batch import PackedBatch, Segment
 from longcat_ascend.reference.matmul import linear
 from longcat_ascend.reference.weights import Weights
 
@@ -36,7 +36,7 @@ class Block(nn.Module):
         unit = functional.rms_norm(x.float(), x.shape[-1:], eps=eps or self.config.rms_norm_eps)
         return unit.to(x.dtype) * self.weights.get(f"{self.path}.{name}.weight")
 
-    def rotate(self, x: Tensor, batch: Batch, first_lane: int) -> Tensor:
+    def rotate(self, x: Tensor, batch: PackedBatch, first_lane: int) -> Tensor:
         """RoPE on qk_rope_head_dim lanes of [tokens, heads, lanes], in place: adjacent lanes turn as a pair."""
         angle = angles(self.config, batch.positions)[:, None]
         lanes = x.narrow(-1, first_lane, self.config.qk_rope_head_dim)
@@ -48,39 +48,45 @@ class Block(nn.Module):
 class Embedding(Block):
     """The mean of a token's own embedding and those of the n-grams that end in it."""
 
+    word_weight = 1
+
     def __init__(self, weights: Weights) -> None:
         super().__init__(weights, "model")
         self.hash = NgramHash(self.config)
 
-    def forward(self, token_ids: Tensor, batch: Batch | None = None) -> Tensor:
-        windows = torch.cat([self._windows(token_ids, span) for span in (batch or Batch.whole(len(token_ids))).spans])
-        total = self.weights.rows("model.embed_tokens.weight", token_ids)
+    def forward(self, token_ids: Tensor, batch: PackedBatch | None = None) -> Tensor:
+        batch = batch or PackedBatch.whole(len(token_ids))
+        windows = torch.cat([self._windows(token_ids, segment) for segment in batch.segments])
+        word = self.weights.rows("model.embed_tokens.weight", token_ids)
+        total = word * self.word_weight
         for table, rows in enumerate(self.hash(windows).T):
             ngram = self.weights.rows(f"model.oe_embed_tokens{table}.weight", rows)
             total += self.linear(f"oe_embed_proj{table}", ngram)
-        return total / (1 + self.config.ngram_tables)
+        return torch.where(self.hash.is_ignored(token_ids), word, total / (1 + self.config.ngram_tables))
 
-    def _windows(self, token_ids: Tensor, span: Span) -> Tensor:
+    def _windows(self, token_ids: Tensor, segment: Segment) -> Tensor:
         """Each token and those before it, newest first, with 0 before the start."""
-        history = span.write_cache("token_ids", token_ids)
-        earlier = span.positions[:, None] - torch.arange(self.config.oe_neighbor_num)
+        history = segment.write_cache("token_ids", token_ids)
+        earlier = segment.positions[:, None] - torch.arange(self.config.oe_neighbor_num)
         return history[earlier.clamp(min=0)] * (earlier >= 0)
 
 
 class Indexer(Block):
     """Chooses the index_topk positions that a token attends to: the first few, the latest, and the best scored."""
 
-    def forward(self, x: Tensor, query_latent: Tensor, batch: Batch | None = None) -> Tensor:
-        config, batch = self.config, batch or Batch.whole(len(x))
+    def forward(self, x: Tensor, query_latent: Tensor, batch: PackedBatch | None = None) -> Tensor:
+        config, batch = self.config, batch or PackedBatch.whole(len(x))
         new_keys = self._keys(x, batch)
-        keys = [span.write_cache(self.path, new_keys) for span in batch.spans]  # later tokens need them, scored or not
-        longest = max(span.stop for span in batch.spans)
+        keys = [
+            segment.write_cache(self.path, new_keys) for segment in batch.segments
+        ]  # later tokens need them, scored or not
+        longest = max(segment.stop for segment in batch.segments)
         everything = torch.arange(min(longest, config.index_topk), dtype=torch.int32)
         selection = torch.where(everything <= batch.positions[:, None], everything, -1)
         if longest > config.index_topk:
             queries, gates = self._queries(x, query_latent, batch)
-            for span, known in zip(batch.spans, keys, strict=True):
-                for chunk in span.chunks(_chunk_size(config.index_n_heads * span.stop)):
+            for segment, known in zip(batch.segments, keys, strict=True):
+                for chunk in segment.chunks(_chunk_size(config.index_n_heads * segment.stop)):
                     if chunk.stop > config.index_topk:
                         scores = _index_scores(queries[chunk.rows], gates[chunk.rows], known[: chunk.stop])
                         selection[chunk.rows] = self.select(scores, chunk.positions)
@@ -88,7 +94,7 @@ class Indexer(Block):
 
     def scores(self, x: Tensor, query_latent: Tensor, rows: Tensor | slice) -> Tensor:
         """float32 [rows, tokens]: how some rows of one sequence rate every position, before any masking."""
-        batch = Batch.whole(len(x))
+        batch = PackedBatch.whole(len(x))
         queries, gates = self._queries(x, query_latent, batch)
         return _index_scores(queries[rows], gates[rows], self._keys(x, batch))
 
@@ -101,11 +107,11 @@ class Indexer(Block):
         chosen = scores.topk(min(self.config.index_topk, len(candidates)), sorted=False).indices
         return torch.where(chosen <= positions[:, None], chosen, -1).int()
 
-    def _keys(self, x: Tensor, batch: Batch) -> Tensor:
+    def _keys(self, x: Tensor, batch: PackedBatch) -> Tensor:
         keys = self.rms_norm("k_norm", self.linear("wk", x), self.config.index_norm_eps)
         return self.rotate(keys[:, None], batch, first_lane=0)[:, 0].float()
 
-    def _queries(self, x: Tensor, query_latent: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _queries(self, x: Tensor, query_latent: Tensor, batch: PackedBatch) -> tuple[Tensor, Tensor]:
         heads, width = self.config.index_n_heads, self.config.index_head_dim
         queries = self.rotate(self.linear("wq_b", query_latent).view(-1, heads, width), batch, first_lane=0)
         gates = self.linear("weights_proj", x.float()) * (heads * width) ** -0.5
@@ -125,9 +131,11 @@ class Attention(Block):
         if has_indexer:
             self.indexer = Indexer(weights, f"{path}.indexer")
 
-    def forward(self, x: Tensor, selection: Tensor | None = None, batch: Batch | None = None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, selection: Tensor | None = None, batch: PackedBatch | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The output, and the selection: the given one, or else the indexer's."""
-        config, batch = self.config, batch or Batch.whole(len(x))
+        config, batch = self.config, batch or PackedBatch.whole(len(x))
         query_latent = self.query_latent(x)
         if selection is None:
             selection = self.indexer(x, query_latent, batch)
@@ -141,16 +149,16 @@ class Attention(Block):
 
         up = self.weights.get(f"{self.path}.kv_b_proj.weight").view(config.num_attention_heads, -1, rank)
         heads = []
-        for span in batch.spans:
-            attend = self._attend_expanded if self._expanding_is_cheaper(span) else self._attend_absorbed
-            heads += attend(queries, span.write_cache(self.path, entries), up, selection, span)
+        for segment in batch.segments:
+            attend = self._attend_expanded if self._expanding_is_cheaper(segment) else self._attend_absorbed
+            heads += attend(queries, segment.write_cache(self.path, entries), up, selection, segment)
         return self.linear("o_proj", torch.cat(heads).flatten(1)), selection
 
     def query_latent(self, x: Tensor) -> Tensor:
         return self.rms_norm("q_a_layernorm", self.linear("q_a_proj", x))
 
     def _attend_expanded(
-        self, queries: Tensor, cache: Tensor, up: Tensor, selection: Tensor, span: Span
+        self, queries: Tensor, cache: Tensor, up: Tensor, selection: Tensor, segment: Segment
     ) -> list[Tensor]:
         """The definition: make each head's keys and values from the latents, and mask what is not selected."""
         config = self.config
@@ -161,8 +169,8 @@ class Attention(Block):
         # torch's fused attention wants values as wide as keys.
         values = functional.pad(values, (0, max(keys.shape[-1] - config.v_head_dim, 0)))
         outputs = []
-        for chunk in span.chunks(min(_chunk_size(span.stop), 256)):  # a short chunk skips more of the future
-            selected = torch.zeros(chunk.stop - chunk.start, 1 + span.stop, dtype=torch.bool)
+        for chunk in segment.chunks(min(_chunk_size(segment.stop), 256)):  # a short chunk skips more of the future
+            selected = torch.zeros(chunk.stop - chunk.start, 1 + segment.stop, dtype=torch.bool)
             selected.scatter_(1, selection[chunk.rows].long() + 1, True)  # the padding lands in column 0
             output = functional.scaled_dot_product_attention(
                 queries[None, chunk.rows].transpose(1, 2),
@@ -175,13 +183,13 @@ class Attention(Block):
         return outputs
 
     def _attend_absorbed(
-        self, queries: Tensor, cache: Tensor, up: Tensor, selection: Tensor, span: Span
+        self, queries: Tensor, cache: Tensor, up: Tensor, selection: Tensor, segment: Segment
     ) -> list[Tensor]:
         """The same sums in another order: carry the query into latent space, and touch only the selected entries."""
         config = self.config
         key_up, value_up = up.split([config.qk_nope_head_dim, config.v_head_dim], dim=1)
         outputs = []
-        for chunk in span.chunks(_chunk_size(selection.shape[1] * cache.shape[1])):
+        for chunk in segment.chunks(_chunk_size(selection.shape[1] * cache.shape[1])):
             plain, rotary = queries[chunk.rows].split([config.qk_nope_head_dim, config.qk_rope_head_dim], dim=-1)
             query = torch.cat([torch.einsum("thn,hnr->thr", plain, key_up), rotary], dim=-1)
             entries = functional.embedding(selection[chunk.rows].clamp(min=0), cache)
@@ -191,9 +199,9 @@ class Attention(Block):
             outputs.append(torch.einsum("thr,hvr->thv", latents, value_up))
         return outputs
 
-    def _expanding_is_cheaper(self, span: Span) -> bool:
+    def _expanding_is_cheaper(self, segment: Segment) -> bool:
         """It is for a prompt, unless that is far longer than index_topk; it is not for decoding."""
-        return span.stop <= min(8 * (span.stop - span.start), 4 * self.config.index_topk)
+        return segment.stop <= min(8 * (segment.stop - segment.start), 4 * self.config.index_topk)
 
 
 def _chunk_size(elements_per_row: int) -> int:
@@ -206,7 +214,7 @@ class Mlp(Block):
         return self.linear("down_proj", gate.mul_(self.linear("up_proj", x)))
 
 
-class Routing(NamedTuple):
+class ExpertChoice(NamedTuple):
     experts: Tensor  # [tokens, moe_topk]; from n_routed_experts up, an identity expert
     weights: Tensor  # float32 [tokens, moe_topk]
 
@@ -214,10 +222,10 @@ class Routing(NamedTuple):
 class Router(Block):
     """The bias steers the choice of experts but not their weights, which are not renormalised."""
 
-    def forward(self, x: Tensor) -> Routing:
+    def forward(self, x: Tensor) -> ExpertChoice:
         probabilities = self.probabilities(x)
         experts = (probabilities + self.bias).topk(self.config.moe_topk).indices
-        return Routing(experts, probabilities.gather(1, experts) * self.config.routed_scaling_factor)
+        return ExpertChoice(experts, probabilities.gather(1, experts) * self.config.routed_scaling_factor)
 
     def probabilities(self, x: Tensor) -> Tensor:
         return self.linear("classifier", x.float()).softmax(dim=-1)
@@ -254,7 +262,7 @@ class Layer(Block):
         self.mlps = nn.ModuleList(Mlp(weights, f"{path}.mlps.{i}") for i in (0, 1))
         self.mlp = Moe(weights, f"{path}.mlp")
 
-    def forward(self, hidden: Tensor, batch: Batch | None = None) -> Tensor:
+    def forward(self, hidden: Tensor, batch: PackedBatch | None = None) -> Tensor:
         attended, selection = self.self_attn[0](self.rms_norm("input_layernorm.0", hidden), None, batch)
         hidden = hidden + attended
         x = self.rms_norm("post_attention_layernorm.0", hidden)
@@ -273,7 +281,7 @@ class MtpLayer(Block):
         self.transformer_layer = nn.ModuleDict({"mlp": Mlp(weights, f"{path}.transformer_layer.mlp")})
 
     def forward(
-        self, embedded: Tensor, previous: Tensor, selection: Tensor | None = None, batch: Batch | None = None
+        self, embedded: Tensor, previous: Tensor, selection: Tensor | None = None, batch: PackedBatch | None = None
     ) -> tuple[Tensor, Tensor]:
         both = torch.cat([self.rms_norm("enorm.m", embedded), self.rms_norm("hnorm.m", previous)], dim=-1)
         hidden = self.linear("eh_proj", both)
@@ -293,12 +301,14 @@ class Mtp(Block):
         self.layers = nn.ModuleList([MtpLayer(weights, "model.mtp.layers.0")])
 
     def forward(
-        self, token_ids: Tensor, previous: Tensor, selection: Tensor | None = None, batch: Batch | None = None
+        self, token_ids: Tensor, previous: Tensor, selection: Tensor | None = None, batch: PackedBatch | None = None
     ) -> tuple[Tensor, Tensor]:
         """The normed output, and the selection. For the first step, `previous` is the main model's normed output."""
-        embedded = self.weights.rows("model.embed_tokens.weight", token_ids)  # the main table, with no n-grams
-        hidden, selection = self.layers[0](embedded, previous, selection, batch)
+        hidden, selection = self.layers[0](self.embed(token_ids), previous, selection, batch)
         return self.rms_norm("norm", hidden), selection
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.weights.rows("model.embed_tokens.weight", token_ids)  # the main table, with no n-grams
 
 
 class Model(Block):

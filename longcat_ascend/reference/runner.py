@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.errors import UserError
-from longcat_ascend.reference.batch import Batch, Cache, pack
+from longcat_ascend.reference.batch import Cache, PackedBatch, pack
 from longcat_ascend.reference.model import Model
 from longcat_ascend.reference.weights import Weights
 
@@ -66,22 +66,31 @@ class Reference(Model):
         tokens = self._checked(prompts)
         return self._advance([Cache(len(prompt)) for prompt in tokens], tokens)
 
-    def draft_hidden_states(self, prompts: Iterable[Prompt]) -> list[Tensor]:
-        """What `lm_head` takes from the draft steps: [3, len - 3, hidden] for each prompt."""
+    def draft_hidden_states(self, prompts: Iterable[Prompt], main: list[Tensor] | None = None) -> list[Tensor]:
+        """What `lm_head` takes from the draft steps: [3, len - 3, hidden] for each prompt.
+
+        `main` is `hidden_states(prompts)`, if that is at hand.
+        """
         tokens, steps = self._checked(prompts), self.config.mtp_steps
         lengths = [len(prompt) - steps for prompt in tokens]
         if min(lengths) < 1:
             raise UserError(f"Drafting {steps} steps needs at least {steps + 1} tokens. Give a longer prompt.")
-        outputs = [torch.cat(self.hidden_states(prompt[:-steps] for prompt in tokens))]
+        main = main or self.hidden_states(prompt[:-steps] for prompt in tokens)
+        outputs = [torch.cat([rows[:length] for rows, length in zip(main, lengths, strict=True)])]
+        inputs = list(map(self.draft_input, tokens))
         selections: dict[int, Tensor] = {}
         for step in range(steps):
             batches = pack([Cache(length) for length in lengths], lengths)
-            shifted = torch.cat([prompt[step + 1 :][:length] for prompt, length in zip(tokens, lengths, strict=True)])
+            shifted = torch.cat([prompt[step + 1 :][:length] for prompt, length in zip(inputs, lengths, strict=True)])
             hidden = _split(outputs[-1], batches)
             for i, token_ids in enumerate(_split(shifted, batches)):
                 hidden[i], selections[i] = self.mtp(token_ids, hidden[i], selections.get(i), batches[i])
             outputs.append(torch.cat(hidden))
         return list(torch.stack(outputs[1:]).split(lengths, dim=1))
+
+    def draft_input(self, token_ids: Tensor) -> Tensor:
+        """What `mtp.embed` is given for each token of a prompt."""
+        return token_ids
 
     def _advance(self, caches: list[Cache], tokens: list[Tensor]) -> list[Tensor]:
         """Feed each sequence its next tokens, and return their normed outputs."""
@@ -120,5 +129,5 @@ class Reference(Model):
         return torch.tensor(ids)
 
 
-def _split(rows: Tensor, batches: list[Batch]) -> list[Tensor]:
+def _split(rows: Tensor, batches: list[PackedBatch]) -> list[Tensor]:
     return list(rows.split([batch.size for batch in batches]))

@@ -26,6 +26,11 @@ def test_three_mtp_layers_are_the_same_model():
     assert LongcatConfig.from_dict(PUBLISHED | three) == CLEAN
 
 
+@pytest.mark.parametrize("given", ["3:5,8,4", "8, 3:5", [8, 4, 3]])
+def test_ignored_tokens_are_ids_and_ranges_without_their_end(given):
+    assert LongcatConfig.from_dict(PUBLISHED | {"oe_ignore_tokens": given}).oe_ignore_tokens == (3, 4, 8)
+
+
 def test_resaved_by_transformers(tmp_path):
     from transformers import LongcatFlashConfig
 
@@ -60,7 +65,12 @@ def test_resaved_on_windows(tmp_path, encoding):
         {"mtp_num_layers": 2},
         {"mtp_replicate_modules": False, "mtp_num_layers": 3},
         {"num_layers": 10**9},
+        {"oe_ignore_tokens": "224:199"},
+        {"oe_ignore_tokens": "0:99999"},
+        {"oe_ignore_tokens": [131072]},
+        {"oe_ignore_tokens": [1.5]},
         {"oe_neighbor_num": 1},
+        {"compression_config": {"quant_method": "compressed-tensors"}},
         {"quantization_config": {"quant_method": "fp8"}},
         {"rms_norm_eps": float("nan")},
         {"rope_scaling": None},
@@ -81,7 +91,7 @@ def test_what_is_not_implemented_is_refused_by_key(change):
     [
         (PUBLISHED | {"hidden_size": 8192, "num_layers": 38}, "LongCat-2.0"),
         (PUBLISHED | {"hidden_size": 8192, "num_layers": 38, "model_type": "pro_v"}, "LongCat-2.5"),
-        (PUBLISHED | {"oe_ignore_tokens": "199:224"}, "LongCat-2.5"),
+        ({k: v for k, v in PUBLISHED.items() if not k.startswith(("index_", "oe_"))}, "Flash-Thinking-2601"),
         ({"architectures": ["LongcatFlashNgramForCausalLM"], "ngram_vocab_size_ratio": 78}, "dense LongCat-Flash-Lite"),
     ],
 )

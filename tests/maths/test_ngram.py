@@ -13,7 +13,7 @@ def rows_by_the_formula(config, window):
     for table, size in enumerate(config.ngram_rows):
         number = window[0]
         for distance in range(1, 2 + table // config.oe_split_num):
-            if window[distance] == config.eos_token_id:
+            if window[distance] in (config.eos_token_id, *config.oe_ignore_tokens):
                 break
             number += window[distance] * config.vocab_size**distance
         rows.append(number % size)
@@ -21,12 +21,14 @@ def rows_by_the_formula(config, window):
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.data(), st.integers(2, 5), st.integers(1, 4), st.sampled_from([0, 2, 131071]))
-def test_rows_equal_the_formula_in_unbounded_integers(data, order, splits, eos):
+@given(
+    st.data(), st.integers(2, 5), st.integers(1, 4), st.sampled_from([0, 2, 131071]), st.sampled_from(["", "199:224"])
+)
+def test_rows_equal_the_formula_in_unbounded_integers(data, order, splits, eos, ignored):
     config = LongcatConfig.from_dict(
-        PUBLISHED | {"oe_neighbor_num": order, "oe_split_num": splits, "eos_token_id": eos}
+        PUBLISHED | {"oe_neighbor_num": order, "oe_split_num": splits, "eos_token_id": eos, "oe_ignore_tokens": ignored}
     )
-    token = st.just(eos) | st.integers(0, config.vocab_size - 1)
+    token = st.sampled_from([eos, 198, 199, 223, 224]) | st.integers(0, config.vocab_size - 1)
     windows = data.draw(st.lists(st.lists(token, min_size=order, max_size=order), min_size=1, max_size=5))
     assert NgramHash(config)(torch.tensor(windows)).tolist() == [rows_by_the_formula(config, w) for w in windows]
 

@@ -18,7 +18,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("expand", [True, False], ids=["expanded", "absorbed"])
 @pytest.mark.parametrize("case", CASES)
 def test_agrees_with_the_modeling_file(tmp_path, monkeypatch, case, expand):
-    monkeypatch.setattr(blocks.Attention, "_expanding_is_cheaper", lambda self, span: expand)
+    monkeypatch.setattr(blocks.Attention, "_expanding_is_cheaper", lambda self, segment: expand)
     model, prompt = load(write_case(tmp_path, case)), prompt_of(case)
     torch.testing.assert_close(model.logits(prompt), GOLDEN[f"{case}.logits"], rtol=0, atol=1e-4)
     torch.testing.assert_close(model.draft_logits(prompt), GOLDEN[f"{case}.draft_logits"], rtol=0, atol=1e-4)
@@ -91,6 +91,22 @@ def test_the_moe_follows_a_given_routing(folder):
     moe, x = load(folder).layers[0].mlp, torch.randn(2, 96, generator=torch.Generator().manual_seed(0))
     routing = torch.tensor([[3, 16], [23, 17]]), torch.tensor([[0.5, 2.0], [1.0, 3.0]])
     torch.testing.assert_close(moe(x, routing), torch.stack([0.5 * moe.experts[3](x[0]) + 2 * x[0], 4 * x[1]]))
+
+
+def test_an_ignored_token_takes_its_word_alone_and_ends_the_ngrams_after_it(tmp_path):
+    model = load(write_case(tmp_path, "longcat_2", oe_ignore_tokens="10:20"))
+    config, tensor = model.config, model.weights.get
+    expected, run = [], []  # `run` holds the tokens since the last stop, newest first
+    for token in PROMPT:
+        run.insert(0, token)
+        parts = [tensor("model.embed_tokens.weight")[token]]
+        for i in range(0 if 10 <= token < 20 else 16):
+            row = sum(t * 48**d for d, t in enumerate(run[: 2 + i // 4])) % (int(3.567 * 48) + 2 * i + 1)
+            parts.append(tensor(f"model.oe_embed_proj{i}.weight") @ tensor(f"model.oe_embed_tokens{i}.weight")[row])
+        expected.append(sum(parts) / len(parts))
+        run = [] if token == config.eos_token_id or 10 <= token < 20 else run
+    assert {*PROMPT} & {*config.oe_ignore_tokens}
+    torch.testing.assert_close(model.embedding(torch.tensor(PROMPT)), torch.stack(expected))
 
 
 def test_large_products_equal_torchs_own():
