@@ -1,0 +1,80 @@
+"""From devices and flags to a `vllm serve` command. `plan` prints it, and the image's entrypoint runs it."""
+
+import argparse
+from dataclasses import dataclass, replace
+from typing import Any
+
+from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.checkpoint.weight_format import BFLOAT16, WeightFormat
+from longcat_ascend.errors import UserError
+from longcat_ascend.spec.engine import EngineSpec
+from longcat_ascend.spec.flags import engine_from_flags, given_settings
+from longcat_ascend.spec.limits import fill_devices
+from longcat_ascend.spec.serve_flags import SERVE_FLAGS
+
+SERVED_NAME = "longcat"
+RPC_PORT = 13389
+# Wider tensor parallel would repeat the same KV cache on more devices, and on A2 it would leave the node.
+_WIDEST_BY_DEFAULT = 8
+
+
+@dataclass(frozen=True)
+class Node:
+    """One of the `count` hosts of an engine. Node 0 is the leader, which serves HTTP."""
+
+    count: int = 1
+    rank: int = 0
+    leader: str = "LEADER_ADDRESS"
+    rpc_port: int = RPC_PORT
+
+
+def serving_engine(
+    arguments: argparse.Namespace,
+    config: LongcatConfig,
+    devices: int,
+    stored_format: WeightFormat = BFLOAT16,
+    nodes: int = 1,
+    **defaults: Any,
+) -> EngineSpec:
+    """The flags, over a server's defaults: MTP, and tensor parallel up to 8 devices and within a node.
+
+    Further devices become data-parallel ranks that share the experts. `devices` is the total of all nodes.
+    """
+    engine = engine_from_flags(arguments, config, devices, stored_format, draft_tokens=config.mtp_steps, **defaults)
+    given, widest = given_settings(arguments), min(devices // nodes, _WIDEST_BY_DEFAULT)
+    if "data_parallel_size" in given or devices <= widest:
+        return engine
+    chosen = "tensor_parallel_size" in given or engine.decode_context_parallel_size > 1
+    width = engine.tensor_parallel_size if chosen else fill_devices(config, engine, widest).tensor_parallel_size
+    count = devices // width
+    if nodes == 1:  # the model's sizes divide only by powers of two
+        count = 1 << count.bit_length() - 1
+    if count > 1:
+        engine = replace(engine, data_parallel_size=count, enable_expert_parallel=True)
+    return fill_devices(config, engine, devices, width)
+
+
+def serve_command(checkpoint: str, engine: EngineSpec, node: Node | None = None, name: str = SERVED_NAME) -> list[str]:
+    """For one node. `engine.environment()` goes with it."""
+    spread = _node_flags(engine, node) if node and node.count > 1 else []
+    return ["vllm", "serve", checkpoint, *engine.vllm_flags(), *spread, "--served-model-name", name, *SERVE_FLAGS]
+
+
+def _node_flags(engine: EngineSpec, node: Node) -> list[str]:
+    width, (own_ranks, left_over) = engine.tensor_parallel_size, divmod(engine.ranks, node.count)
+    if left_over or max(own_ranks, width) % min(own_ranks, width):
+        raise UserError(
+            f"Tensor parallel {width} and data parallel {engine.data_parallel_size} do not divide evenly among "
+            f"{node.count} nodes. Change one of them, or the number of nodes."
+        )
+    flags: dict[str, object] = {}
+    if width > own_ranks:  # one data-parallel rank spans several nodes
+        flags |= {"nnodes": node.count, "node-rank": node.rank, "master-addr": node.leader}
+        flags |= {"master-port": node.rpc_port + 1}
+    else:
+        flags |= {"data-parallel-size-local": own_ranks // width}
+        flags |= {"data-parallel-start-rank": node.rank * own_ranks // width} if node.rank else {}
+    if engine.data_parallel_size > 1:
+        flags |= {"data-parallel-address": node.leader, "data-parallel-rpc-port": node.rpc_port}
+    words = [word for flag, value in flags.items() for word in (f"--{flag}", str(value))]
+    return ["--headless", *words] if node.rank else words
