@@ -11,7 +11,7 @@ from safetensors.torch import load, save_file
 from longcat_ascend.checkpoint import presets, synthetic
 from longcat_ascend.checkpoint.files import write_json
 from longcat_ascend.reference import load as load_reference
-from longcat_ascend.toy.conversations import CONVERSATIONS
+from longcat_ascend.toy.conversations import REPERTOIRE
 from longcat_ascend.toy.fit import fit_head
 from longcat_ascend.toy.tokenizer import EOS, render_prompt, write_tokenizer
 
@@ -41,7 +41,7 @@ def write_toy(folder: Path) -> None:
     model = load_reference(folder)
     tokenizer = write_tokenizer(folder, model.config.vocab_size)
     write_json(folder / "generation_config.json", {"eos_token_id": model.config.eos_token_id})
-    examples = [(tokenizer.encode(render_prompt(c)).ids, tokenizer.encode(c.answer + EOS).ids) for c in CONVERSATIONS]
+    examples = [(tokenizer.encode(render_prompt(c)).ids, tokenizer.encode(c.answer + EOS).ids) for c in REPERTOIRE]
     head = fit_head(model, examples)
 
     shard = model.weights.checkpoint.stored["lm_head.weight"].shard

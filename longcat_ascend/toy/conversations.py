@@ -1,5 +1,6 @@
 """All that the toy can say. Any other prompt gets noise."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,11 @@ def _tool(name: str, description: str, **types: str) -> dict[str, Any]:
     properties = {argument: {"type": kind} for argument, kind in types.items()}
     parameters = {"type": "object", "properties": properties, "required": list(types)}
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+def _turn_with_call(call_id: str, name: str, **arguments: Any) -> dict[str, Any]:
+    call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+    return {"role": "assistant", "content": None, "tool_calls": [call]}
 
 
 _INTRODUCTION = "I am a toy with the shape of LongCat. My weights are random, and I know a few answers by heart."
@@ -67,3 +73,34 @@ CONVERSATIONS = (
         chat_template_kwargs={"enable_thinking": True},
     ),
 )
+
+# The first prompt fills two pages of the KV cache, because with MTP vLLM drops the last page of a prefix-cache hit.
+_AGENT_TOOLS = [_tool("get_forecast", "The weather ahead.", city="string", days="integer")]
+_AGENT_TURNS = [
+    {
+        "role": "system",
+        "content": "You help travellers to pack. Never guess the weather: look it up with the tool, once for each "
+        "journey, and then say what you found in very few words. Give no advice that was not asked for. If the tool "
+        "fails, say so, and do not make up a forecast. Use degrees Celsius, kilometres and the 24-hour clock.",
+    },
+    _user("What is the weather in Oslo for the next 2 days?"),
+    _turn_with_call("call_1", "get_forecast", city="Oslo", days=2),
+    {"role": "tool", "tool_call_id": "call_1", "name": "get_forecast", "content": "Rain, 8 degrees."},
+    {"role": "assistant", "content": "It will rain."},
+    _user("What should I pack?"),
+]
+# An agent's three requests, each of which extends the last. The prompt does not depend on a call's id.
+TOOL_LOOP = (
+    Conversation(
+        "loop_call",
+        _AGENT_TURNS[:2],
+        "<longcat_tool_call>get_forecast\n"
+        "<longcat_arg_key>city</longcat_arg_key>\n<longcat_arg_value>Oslo</longcat_arg_value>\n"
+        "<longcat_arg_key>days</longcat_arg_key>\n<longcat_arg_value>2</longcat_arg_value>\n"
+        "</longcat_tool_call>\n",
+        _AGENT_TOOLS,
+    ),
+    Conversation("loop_answer", _AGENT_TURNS[:4], "It will rain.", _AGENT_TOOLS),
+    Conversation("loop_follow_up", _AGENT_TURNS, "A coat.", _AGENT_TOOLS),
+)
+REPERTOIRE = (*CONVERSATIONS, *TOOL_LOOP)

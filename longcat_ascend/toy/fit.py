@@ -8,7 +8,7 @@ from longcat_ascend.reference import Reference
 Example = tuple[list[int], list[int]]  # the token ids of a prompt, and of its answer with the EOS
 
 _LOGIT = 20.0  # so far above the other tokens' 0 that even sampling at temperature 1 almost never strays
-_RIDGE = 5.0  # keeps the head small, so that it does not magnify rounding
+_RIDGE = 2.0  # keeps the head small, so that it does not magnify rounding
 
 
 def answer_states(model: Reference, examples: list[Example]) -> tuple[Tensor, Tensor]:

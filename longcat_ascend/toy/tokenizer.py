@@ -1,5 +1,6 @@
 """The toy's byte-level BPE tokenizer and its chat template."""
 
+import copy
 import functools
 import json
 import re
@@ -10,7 +11,7 @@ import jinja2
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from longcat_ascend.checkpoint.files import write_json
-from longcat_ascend.toy.conversations import CONVERSATIONS, Conversation
+from longcat_ascend.toy.conversations import REPERTOIRE, Conversation
 
 EOS = "</longcat_s>"
 _PAD, _BOS = "<longcat_pad>", "<longcat_s>"
@@ -26,11 +27,14 @@ _TEMPLATE = Path(__file__).with_name("chat_template.jinja")
 
 
 def render_prompt(conversation: Conversation) -> str:
-    """What transformers, and so vLLM, makes of the conversation."""
+    """What vLLM makes of the conversation."""
+    messages = copy.deepcopy(conversation.messages)
+    for call in (call["function"] for message in messages for call in message.get("tool_calls", ())):
+        call["arguments"] = json.loads(call["arguments"])
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True)
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     return environment.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(
-        messages=conversation.messages,
+        messages=messages,
         tools=conversation.tools,
         add_generation_prompt=True,
         **conversation.chat_template_kwargs,
@@ -48,7 +52,7 @@ def write_tokenizer(folder: Path, vocab_size: int) -> Tokenizer:
         show_progress=False,
     )
     # Most merges go to the answers: the fewer their tokens, the wider the margins that the head can give them.
-    texts = [text for c in CONVERSATIONS for text in (render_prompt(c), *[c.answer] * 8)]
+    texts = [text for c in REPERTOIRE for text in (render_prompt(c), *[c.answer] * 24)]
     tokenizer.train_from_iterator((piece for text in texts for piece in re.split("|".join(MARKERS), text)), trainer)
 
     tokenizer.save(str(folder / "tokenizer.json"))

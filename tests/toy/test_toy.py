@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -5,7 +7,8 @@ from hypothesis import strategies as st
 
 from longcat_ascend.quantize import quantize
 from longcat_ascend.reference import load
-from longcat_ascend.toy import CONVERSATIONS, build, toy_checkpoint
+from longcat_ascend.toy import CONVERSATIONS, TOOL_LOOP, build, toy_checkpoint
+from longcat_ascend.toy.conversations import REPERTOIRE
 from longcat_ascend.toy.fit import answer_states, margins
 from longcat_ascend.toy.tokenizer import EOS, MARKERS, render_prompt
 
@@ -19,7 +22,7 @@ def tokenizer():
 
 @pytest.fixture(scope="module")
 def examples(tokenizer):
-    return [(tokenizer.encode(render_prompt(c)), tokenizer.encode(c.answer + EOS)) for c in CONVERSATIONS]
+    return [(tokenizer.encode(render_prompt(c)), tokenizer.encode(c.answer + EOS)) for c in REPERTOIRE]
 
 
 @pytest.mark.parametrize("conversation", CONVERSATIONS, ids=lambda c: c.name)
@@ -52,6 +55,13 @@ def test_the_template_renders_calls_and_their_results(tokenizer):
         "<longcat_tool_response>\nrain</longcat_tool_response>"
         " /think_off <longcat_assistant><longcat_think>\n\n</longcat_think>\n"
     )
+
+
+def test_each_turn_of_the_tool_loop_extends_the_last_and_fills_two_pages(examples):
+    turns = examples[-len(TOOL_LOOP) :]
+    assert len(turns[0][0]) > 2 * 128
+    for (prompt, answer), (later_prompt, _) in itertools.pairwise(turns):
+        assert later_prompt[: len(prompt + answer)] == prompt + answer
 
 
 def test_markers_are_single_tokens(tokenizer):
