@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from longcat_ascend.emulator import formats, lifetimes, native, ordering, streams, trace
+from longcat_ascend.emulator import cores, formats, lifetimes, native, ordering, streams, trace
 
 Named = list[tuple[str, torch.Tensor]]
 _TRACED_VALUES = 1024
@@ -23,6 +23,7 @@ class Launch:
     scalars: dict[str, Any]
     kind: trace.Kind = "kernel"
     label: tuple[str, ...] = field(default_factory=trace.current_label.get)
+    limit: cores.Cores | None = field(default_factory=lambda: cores.limits.get(native.current_stream()))
 
     def submit(self) -> None:
         stream = native.current_stream()
@@ -37,11 +38,12 @@ class Launch:
         self._check(stream, self._accesses() if revealed is None else revealed, in_graph)
         if trace.recordings:
             inputs, outputs = _describe(self.inputs), _describe(self.outputs)
-            scalars = dict(self.scalars)
-            trace.emit(trace.Event(self.kind, self.name, stream, in_graph, self.label, inputs, outputs, scalars))
+            details = self.label, inputs, outputs, dict(self.scalars), self.limit
+            trace.emit(trace.Event(self.kind, self.name, stream, in_graph, *details))
 
     def _check(self, stream: int, accesses: list[ordering.Access], in_graph: bool) -> None:
         ordering.check(self.name, stream, accesses)
+        cores.check(self.name, stream, self.limit)
         if not in_graph:  # a replay frees nothing
             lifetimes.check_reuse(self.name, stream, accesses)
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 
-from longcat_ascend.emulator import native, streams
+from longcat_ascend.emulator import cores, native, streams
 from longcat_ascend.emulator.native import SETTINGS
 
 _NAME, _SOC_VERSION = {"A2": ("Ascend910B1", 220), "A3": ("Ascend910_9391", 250)}[SETTINGS.chip]
@@ -170,6 +170,18 @@ def stream(stream: torch.Stream | None) -> Iterator[None]:
         yield
     finally:
         set_stream(previous)
+
+
+def set_stream_limit(stream: torch.Stream, cube_num: int = -1, vector_num: int = -1) -> None:
+    cores.set_limit(stream.stream_id, cube_num, vector_num)
+
+
+def reset_stream_limit(stream: torch.Stream) -> None:
+    cores.limits.pop(stream.stream_id, None)
+
+
+def get_device_limit(device: int) -> dict[str, int]:
+    return {"cube_core_num": cores.ALL.cube, "vector_core_num": cores.ALL.vector}
 
 
 # Graphs

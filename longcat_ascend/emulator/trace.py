@@ -35,6 +35,7 @@ class Event:
     inputs: tuple[Operand, ...] = ()
     outputs: tuple[Operand, ...] = ()
     scalars: dict[str, Any] = field(default_factory=dict)
+    cores: tuple[int, int] | None = None  # cube and vector, if its stream was limited
 
 
 recordings: list[list[Event]] = []
