@@ -1,11 +1,17 @@
 """Every change to upstream that no public hook allows.
 
-Each is safe to apply twice, leaves other models alone, and says why it exists and when it can go. Other models must
-keep working on an upstream that a patch was not written for, so that is refused only when ours is loaded.
+Each is safe to apply twice and leaves other models alone. Its `TARGETS` lists the upstream names that it relies on, and
+README.md is the index. An upstream that a patch was not written for is refused only when our model is loaded.
 """
+
+from typing import Any
 
 from longcat_ascend.errors import UserError
 from longcat_ascend.versions import ENGINE
+
+
+def serves(vllm_config: Any, model_type: str) -> bool:
+    return getattr(getattr(vllm_config.model_config, "hf_config", None), "model_type", None) == model_type
 
 
 def unsupported_upstream(missing: str) -> UserError:

@@ -13,6 +13,8 @@ from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator import MultiModu
 
 from longcat_ascend.patches import unsupported_upstream
 
+TARGETS = ("vllm.v1.worker.gpu.spec_decode.multi_module_mtp.speculator:MultiModuleMTPSpeculator._prepare_inputs",)
+
 
 @functools.cache
 def apply(head: type) -> None:

@@ -9,13 +9,17 @@ import functools
 
 from vllm.config import CUDAGraphMode, VllmConfig
 
+from longcat_ascend.patches import serves
+
+TARGETS = ("vllm.config:VllmConfig._maybe_enable_breakable_cudagraph",)
+
 
 @functools.cache
 def apply(model_type: str) -> None:
     upstream = VllmConfig._maybe_enable_breakable_cudagraph
 
     def choose(config: VllmConfig) -> bool:
-        if getattr(getattr(config.model_config, "hf_config", None), "model_type", None) != model_type:
+        if not serves(config, model_type):
             return upstream(config)
         graphs = config.compilation_config
         graphs.use_breakable_cudagraph = graphs.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE

@@ -9,6 +9,8 @@ from typing import Any
 
 from longcat_ascend.patches import unsupported_upstream
 
+TARGETS = ("vllm.v1.worker.gpu.states:RequestState.next_prefill_tokens",)
+
 
 def apply(request_state: Any, lookahead: int) -> None:
     tokens = getattr(request_state, "next_prefill_tokens", None)

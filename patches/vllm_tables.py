@@ -11,6 +11,12 @@ from vllm.v1.worker.gpu.spec_decode import speculator_config
 from longcat_ascend.checkpoint.config import ARCHITECTURE
 from longcat_ascend.patches import unsupported_upstream
 
+TARGETS = (
+    "vllm.model_executor.models.config:MODELS_CONFIG_MAP",
+    "vllm.transformers_utils.model_arch_config_convertor:MODEL_ARCH_CONFIG_CONVERTORS",
+    "vllm.v1.worker.gpu.spec_decode.speculator_config:_CONFIG_BY_TARGET_MODEL_TYPE",
+)
+
 
 def apply(model_type: str, hook: type, convertor: type, speculator: str) -> None:
     model_hooks.MODELS_CONFIG_MAP[ARCHITECTURE] = hook

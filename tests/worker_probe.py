@@ -85,5 +85,16 @@ class WorkerProbe:
             tensor.copy_(sound)
         vars(self.model_runner.model_state.history).pop("follow", None)
 
+    def fill_with_secret(self, token, value):
+        """As if earlier requests had left this in every slot, page and buffer. The engine must be idle."""
+        runner = self.model_runner
+        with torch.inference_mode():
+            for cache in self.vllm_config.compilation_config.static_forward_context.values():
+                cache.pages.fill_(value)
+            state = runner.req_states
+            tables = (state.all_token_ids.gpu, state.last_sampled_tokens, state.draft_tokens, state.next_prefill_tokens)
+            for table in (*tables, runner.input_buffers.input_ids, runner.speculator.input_buffers.input_ids):
+                table.fill_(token)
+
     def table_elements(self):
         return self.model_runner.model.model.embedding.tables.rows.numel()

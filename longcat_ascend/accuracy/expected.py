@@ -18,6 +18,7 @@ from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.checkpoint.weight_format import BFLOAT16
 from longcat_ascend.comparison import Judge, Precision
 from longcat_ascend.errors import UserError
+from longcat_ascend.files import write_whole
 from longcat_ascend.reference.batch import Cache, pack
 
 _FORMAT_KEY, _FORMAT = "longcat_ascend_reference", "1"
@@ -79,15 +80,8 @@ def subject(checkpoint: Checkpoint, prompts: list[Prompt], precision: Precision)
 
 def write(path: Path, expected: Expected, belongs_to: dict[str, str]) -> None:
     tensors = {f"{side}.{key}": t for side, scores in expected._asdict().items() for key, t in vars(scores).items()}
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(save(tensors, {_FORMAT_KEY: _FORMAT, "content": _checksum(tensors), **belongs_to}))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with write_whole(path) as file:
+        file.write(save(tensors, {_FORMAT_KEY: _FORMAT, "content": _checksum(tensors), **belongs_to}))
 
 
 def refuse_as_destination(path: Path) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.weight_format import WeightFormat
 from longcat_ascend.spec.chips import CHIPS, GIB
-from longcat_ascend.spec.flags import add_engine_flags, check_range, engine_from_flags
+from longcat_ascend.spec.flags import add_engine_flags, check_range
+from longcat_ascend.spec.launch import serving_engine
 from longcat_ascend.spec.memory import MemoryBudget
 from longcat_ascend.spec.plan import plan
 
@@ -30,8 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
     check_range("--memory", arguments.memory, 1024)
     check_range("--context", arguments.context, config.max_position_embeddings)
     stored = WeightFormat.of_folder(path.parent if path.name == "config.json" else path)
-    devices = min(arguments.devices, chip.devices_in_a_node)
-    engine = engine_from_flags(arguments, config, devices, stored, max_model_len=arguments.context)
+    nodes = max(math.ceil(arguments.devices / chip.devices_in_a_node), 1)
+    engine = serving_engine(arguments, config, arguments.devices, stored, nodes, max_model_len=arguments.context)
     budget = MemoryBudget(config, engine, math.ceil(arguments.memory * GIB) if arguments.memory else chip.usable_bytes)
     answer = plan(arguments.source, budget, arguments.devices, chip.devices_in_a_node)
     if arguments.json:

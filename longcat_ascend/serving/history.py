@@ -13,7 +13,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm_ascend.worker.v2.model_states.default import AscendModelState
 
 from longcat_ascend.model.ngram.host_tables import StagedTables
-from longcat_ascend.patches import prefill_lookahead
+from longcat_ascend.patches import prefill_lookahead, prompt_logprob_padding
 
 
 class TokenHistory(nn.Module):
@@ -61,6 +61,7 @@ class LongcatModelState(AscendModelState):
     def __init__(self, vllm_config: VllmConfig, *arguments: Any) -> None:
         super().__init__(vllm_config, *arguments)
         self.history: TokenHistory | None = None
+        prompt_logprob_padding.apply()
 
     def can_skip_spec_cpu_length_sync(self) -> bool:
         """Our ops read lengths on the device; the host needs only an upper bound."""

@@ -1,4 +1,4 @@
-"""Whether an engine keeps the n-gram tables on its devices or in host memory."""
+"""How a worker divides its memory: where the n-gram tables go, and what the KV cache must leave free."""
 
 from dataclasses import replace
 
@@ -9,6 +9,7 @@ from vllm.distributed import get_dp_group, get_tp_group
 from vllm.logger import init_logger
 
 from longcat_ascend.model.load_context import LoadContext
+from longcat_ascend.patches import memory_reserve
 from longcat_ascend.spec.chips import GIB
 from longcat_ascend.spec.kernel_options import variable
 from longcat_ascend.spec.memory import TABLES, MemoryBudget
@@ -18,9 +19,10 @@ logger = init_logger("vllm.longcat_ascend")
 
 def with_table_placement(context: LoadContext, vllm_config: VllmConfig) -> LoadContext:
     engine, cache = context.engine, vllm_config.cache_config
+    budget = MemoryBudget(context.config, engine, torch_npu.npu.mem_get_info()[1])
+    memory_reserve.apply(budget.reserve())
     if engine.ngram_tables != "auto":
         return context
-    budget = MemoryBudget(context.config, engine, torch_npu.npu.mem_get_info()[1])
     fixed_cache = (cache.num_gpu_blocks_override or 0) * budget.block_bytes()
     on_host = _on_any_rank(budget.needs_host_tables(fixed_cache or cache.kv_cache_memory_bytes))
     if on_host:

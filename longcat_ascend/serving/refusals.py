@@ -12,26 +12,19 @@ from longcat_ascend.serving.graphs import allows_prefill_graphs
 from longcat_ascend.spec.limits import PAGE
 
 _FLASHCOMM = "VLLM_ASCEND_ENABLE_FLASHCOMM1"
-# vllm-ascend options that act on its own attention, MoE or linear layers, none of which this model uses.
+# The other options of vllm-ascend act on its own layers and schedulers, none of which this model uses.
 _ASCEND_OPTIONS = (
-    "enable_dsa_cp",
-    "enable_flashcomm1",
-    "enable_force_eplb",
-    "enable_fused_mc2",
-    "enable_kv_nz",
-    "enable_kvpp",
-    "enable_prefill_mc2",
-    "enable_shared_expert_dp",
-    "enable_sparse_li_c4",
-    "enable_sparse_sfa_turboquant",
-    "eplb_config",
-    "expert_offload_config",
-    "finegrained_tp_config",
-    "mix_placement",
-    "quantized_all_reduce_config",
-    "rl_config",
-    "sparse_kv_offload_config",
-    "xlite_graph_config",
+    "ascend_log_path",
+    "dump_config",
+    "dump_config_path",
+    "enable_cpu_binding",
+    "enable_sparse_li_c8",
+    "enable_sparse_sfa_c8",
+    "msmonitor_use_daemon",
+    "npu_op_timeout_seconds",
+    "refresh",
+    "torch_npu_profiler_with_stack",
+    "weight_nz_mode",
 )
 
 
@@ -106,8 +99,8 @@ def _features(config: VllmConfig) -> dict[str, tuple[Any, str]]:
             "use cudagraph_mode FULL_DECODE_ONLY",
         ),
     }
-    additional: Any = config.additional_config or {}
-    features |= {key: (additional.get(key), "drop it from --additional-config") for key in _ASCEND_OPTIONS}
+    unknown = [key for key in config.additional_config or {} if key not in _ASCEND_OPTIONS]
+    features[" and ".join(unknown)] = (unknown, f"--additional-config takes only {', '.join(_ASCEND_OPTIONS)}")
     return features | (_speculative_features(config) if config.speculative_config else {})
 
 
@@ -124,7 +117,6 @@ def _speculative_features(config: VllmConfig) -> dict[str, tuple[Any, str]]:
         "num_speculative_tokens_per_batch_size",
         "parallel_drafting",
         "prefill_context_kv_only",
-        "use_local_argmax_reduction",
     )
     ranks = config.parallel_config.tensor_parallel_size
     return {option: (getattr(spec, option), drop) for option in options} | {

@@ -10,9 +10,10 @@ from vllm.model_executor.models.config import VerifyAndUpdateConfig
 from vllm.transformers_utils.model_arch_config_convertor import LongCatFlashModelArchConfigConvertor
 
 from longcat_ascend import versions
-from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.reader import Checkpoint
+from longcat_ascend.patches import exit_status, indexer_dtype
 from longcat_ascend.serving.graphs import default_to_graphs
+from longcat_ascend.serving.hf_config import overridden_config
 from longcat_ascend.serving.kv_connectors import set_up_connector
 from longcat_ascend.serving.refusals import refuse_unserved
 from longcat_ascend.spec.engine import EngineSpec
@@ -40,15 +41,16 @@ class StartupHook(VerifyAndUpdateConfig):
 
     @staticmethod
     def verify_and_update_config(vllm_config: VllmConfig) -> None:
-        config = _config(vllm_config.model_config)
+        config = overridden_config(vllm_config.model_config)
         refuse_unserved(vllm_config)
         engine = EngineSpec.from_vllm_config(vllm_config)
         KernelOptions.fastest(config, engine.tensor_parallel_size)
         check_sizes(config, engine)
-        set_up_connector(vllm_config, config, engine)
-        open_checkpoint(vllm_config.model_config, vllm_config.load_config.download_dir)
+        checkpoint = open_checkpoint(vllm_config.model_config, vllm_config.load_config.download_dir)
+        set_up_connector(vllm_config, checkpoint, engine)
         vllm_config.load_config.load_format = LOAD_FORMAT
-        _keep_the_index_dtype_from_upstream(vllm_config)
+        indexer_dtype.apply(vllm_config)
+        exit_status.apply()
         default_to_graphs(vllm_config)
 
 
@@ -58,16 +60,4 @@ def open_checkpoint(model_config: ModelConfig, download_dir: str | None) -> Chec
     folder = maybe_download_from_modelscope(name, revision, download_dir) or name
     if not Path(folder).exists():
         folder = snapshot_download(name, revision=revision, cache_dir=download_dir, token=model_config.hf_token)
-    return Checkpoint.open(folder, config=_config(model_config))
-
-
-def _keep_the_index_dtype_from_upstream(vllm_config: VllmConfig) -> None:
-    """With W8A8 on A3, it makes vllm-ascend parse layer names, and assert that none holds two numbers. Ours do."""
-    if vllm_config.attention_config.indexer_kv_dtype == "int8":
-        vllm_config.attention_config.indexer_kv_dtype = "auto"
-        vllm_config.additional_config = {**(vllm_config.additional_config or {}), "enable_sparse_li_c8": True}
-
-
-def _config(model_config: ModelConfig) -> LongcatConfig:
-    """From vLLM's copy, so that --hf-overrides counts."""
-    return LongcatConfig.from_dict(model_config.hf_config.to_dict())
+    return Checkpoint.open(folder, config=overridden_config(model_config))

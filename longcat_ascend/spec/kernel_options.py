@@ -1,4 +1,4 @@
-"""Where the model can be computed in two ways, which one runs."""
+"""Kernel options: where the model can be computed in two ways, which one runs."""
 
 import os
 from dataclasses import dataclass, fields
@@ -12,16 +12,26 @@ _PROLOG_HIDDEN_SIZES = (1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192)
 
 @dataclass(frozen=True)
 class KernelOptions:
-    """True is the faster or more exact way; False is the one that vllm-ascend already runs on hardware."""
+    """True is the faster or more exact way; False is its plainer fallback."""
 
     prolog: bool  # npu_mla_prolog_v3, or separate ops around npu_kv_rmsnorm_rope_cache
     page_shift: bool  # hide the sinks from the indexer, or fetch extra positions and drop them
     float32_gates: bool  # the indexer's head weights in float32, or in the model's dtype
-    second_stream: bool  # in graphs, run independent work side by side
-    split_tokens: bool  # in large steps, each card attends for some tokens with all heads, not the other way round
+    second_stream: bool  # in decode graphs, the MoE runs beside the dense blocks, each on a share of the cores
+    split_tokens: bool  # in large steps, each rank attends for some tokens with all heads, not the other way round
+    fused_norm: bool = True  # npu_rms_norm and npu_add_rms_norm, or plain torch
+    fused_swiglu: bool = True  # npu_swiglu, or plain torch
+    fused_router: bool = True  # npu_moe_gating_top_k, or softmax and topk
+    grouped_experts: bool = True  # sort rows by expert for grouped matmuls, or run every expert on every token
+    grouped_swiglu: bool = True  # the experts' SwiGLU skips the rows that no local expert took
+    fused_quant: bool = True  # in W8A8, a norm or the experts' SwiGLU also quantises its result
+    sequence_parallel: bool = True  # in large steps, each rank keeps only its own tokens between blocks
+    local_argmax: bool = True  # drafts are picked from each rank's part of the vocabulary, or from gathered logits
+    graph_collectives: bool = True  # graphs hold the collectives, or an engine of several ranks runs without graphs
+    draft_kernels: bool = True  # vLLM's Triton kernels prepare the drafter's inputs, or plain torch does
 
     @classmethod
-    def fastest(cls, config: LongcatConfig, cards: int = 1) -> "KernelOptions":
+    def fastest(cls, config: LongcatConfig, ranks: int = 1) -> "KernelOptions":
         """Every fast way that the ops' documents allow at these sizes and that the user has not switched off."""
         allowed = cls(
             prolog=config.hidden_size in _PROLOG_HIDDEN_SIZES
@@ -30,13 +40,14 @@ class KernelOptions:
             page_shift=config.index_init_tokens % SMALLEST_PAGE == 0,
             float32_gates=True,
             second_stream=True,
-            split_tokens=cards > 1 and config.num_attention_heads in (2, 4, 8, 16, 32, 64),  # all on one card
+            split_tokens=ranks > 1 and config.num_attention_heads in (2, 4, 8, 16, 32, 64),  # all on one rank
+            sequence_parallel=ranks > 1,
         )
         chosen = {}
         for field in fields(cls):
             possible, wish = getattr(allowed, field.name), choice(field.name)
             if wish == "on" and not possible:
-                raise UserError(f"{variable(field.name)}=on does not suit these sizes or this card count. Unset it.")
+                raise UserError(f"{variable(field.name)}=on does not suit these sizes or this rank count. Unset it.")
             chosen[field.name] = possible and wish != "off"
         return cls(**chosen)
 

@@ -28,9 +28,8 @@ def check_sizes(config: LongcatConfig, engine: EngineSpec) -> None:
             raise UserError(f"{key} is {getattr(config, key)}, but the NPU's ops take at most {size}. {fix}")
 
     tensor_parallel = engine.tensor_parallel_size
-    experts = "n_routed_experts" if engine.enable_expert_parallel else "expert_ffn_hidden_size"
     splits = {"num_attention_heads": tensor_parallel, "ffn_hidden_size": tensor_parallel, "hidden_size": engine.ranks}
-    for key, count in (splits | {experts: engine.ranks}).items():
+    for key, count in (splits | {"n_routed_experts": engine.ranks}).items():
         if getattr(config, key) % count:
             raise UserError(
                 f"{count} ranks do not divide {key} = {getattr(config, key)}. "

@@ -10,12 +10,15 @@ from typing import Any
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.layout import tensor_specs
 from longcat_ascend.checkpoint.weight_format import BFLOAT16, WeightFormat
+from longcat_ascend.spec.chips import GIB
 from longcat_ascend.spec.engine import EngineSpec
 from longcat_ascend.spec.limits import PAGE, int8_kv_row_bytes
 
 USEFUL_CONTEXT = 262_144
 TABLES = "n-gram tables"
 _RUNTIME_SHARE = 0.01  # a guess at what CANN and HCCL take outside torch's allocator
+_OVERHEAD_SHARE = 0.03  # on 32 GB: CANN's context, 0.41 GiB in a user's log, and as much again for gaps
+_PROMPT_LOGPROB_ROWS = 1024  # vLLM's run of logits for prompt_logprobs
 _SAMPLER_BYTES_PER_LOGIT = 10  # bfloat16 logits and two float32 copies
 
 # The first pattern that matches a tensor's name gives its part.
@@ -56,7 +59,6 @@ class MemoryBudget:
             "whole": 1,
             "tensor parallel": engine.tensor_parallel_size,
             "engine": engine.ranks,
-            "with its expert": engine.ranks if engine.enable_expert_parallel else 1,
         }
         parts: Counter[str] = Counter()
         for (part, split, dtype), count in _elements(self.config, engine.weight_format).items():
@@ -86,6 +88,22 @@ class MemoryBudget:
         """vLLM's large buffers. It does not count them, so they come out of what it leaves unplanned."""
         return self.token_table() + self.engine.max_num_seqs * self.config.vocab_size * 4  # counts, for penalties
 
+    def unmeasured(self) -> int:
+        """What a full batch takes beyond the measuring run's peak."""
+        engine = self.engine
+        rows = max(engine.max_num_seqs * (1 + engine.draft_tokens), _PROMPT_LOGPROB_ROWS)
+        logits = min(rows, engine.max_num_batched_tokens) * self.config.vocab_size * _SAMPLER_BYTES_PER_LOGIT
+        graphs = 0 if engine.enforce_eager else self.activations()  # their pool is apart from an eager step's
+        overhead = int(self.device_bytes * _OVERHEAD_SHARE)
+        return self.request_state() + graphs + max(logits - self.activations(), 0) + overhead
+
+    def reserve(self) -> int:
+        """What the cache gives up where the share that vLLM leaves free cannot hold the unmeasured part."""
+        return max(self.unmeasured() - (self.device_bytes - self.planned()), 0)
+
+    def planned(self) -> int:
+        return int(self.device_bytes * self.engine.gpu_memory_utilization)
+
     def block_tokens(self) -> int:
         """The scheduler's unit: a page on each rank that shares the KV cache."""
         return PAGE * self.engine.decode_context_parallel_size
@@ -104,8 +122,7 @@ class MemoryBudget:
 
     def room_for_cache(self) -> int:
         """Negative if the model itself does not fit."""
-        planned = int(self.device_bytes * self.engine.gpu_memory_utilization)
-        return planned - sum(self.weights().values()) - self.activations() - self.runtime()
+        return self.planned() - self.reserve() - sum(self.weights().values()) - self.activations() - self.runtime()
 
     def cache_tokens(self) -> int:
         """On each data-parallel rank. vLLM keeps one block for itself."""
@@ -123,8 +140,14 @@ class MemoryBudget:
         """Bytes on a node that runs the whole engine, beside the processes themselves."""
         return {
             TABLES: table_bytes(self.config) if self.engine.has_host_tables else 0,
+            "host cache": int((self.engine.kv_offloading_size or 0) * GIB) * self.engine.data_parallel_size,
             "vLLM's token tables": self.token_table() * self.engine.ranks,
         }
+
+    def host_cache_tokens(self) -> int:
+        """In the whole engine. Ranks share one copy, unless each holds its own part of a sharded KV cache."""
+        block = self.block_bytes() * self.engine.decode_context_parallel_size
+        return self.host_memory()["host cache"] // block * self.block_tokens()
 
     def needs_host_tables(self, cache_bytes: int | None = None) -> bool:
         """The rule behind LONGCAT_ASCEND_NGRAM_TABLES=auto. `cache_bytes` is a cache size that the user has fixed."""
@@ -158,7 +181,7 @@ def _elements(config: LongcatConfig, weight_format: WeightFormat) -> Counter[tup
     counts: Counter[tuple[str, str, str]] = Counter()
     for name, (dtype, shape) in tensor_specs(config, weight_format != BFLOAT16).items():
         if _SCALES_OF_SUMS.search(name):
-            split, dtype = ("with its expert", "BF16") if ".experts." in name else ("whole", dtype)
+            split, dtype = ("engine", "BF16") if ".experts." in name else ("whole", dtype)
         else:
             split = (
                 "engine"

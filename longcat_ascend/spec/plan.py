@@ -9,9 +9,9 @@ from typing import Any
 
 from longcat_ascend.checkpoint.files import CONFIG_FILE
 from longcat_ascend.checkpoint.weight_format import W8A8, WeightFormat
+from longcat_ascend.spec.launch import Node, serve_command
 from longcat_ascend.spec.limits import fill_devices
 from longcat_ascend.spec.memory import MemoryBudget
-from longcat_ascend.spec.serve_flags import SERVE_FLAGS
 
 _TYPICAL_CONTEXTS = (8192, 32_768, 131_072)
 _SAVINGS: dict[str, dict[str, Any]] = {
@@ -23,21 +23,23 @@ _SAVINGS: dict[str, dict[str, Any]] = {
 
 def plan(source: str, asked: MemoryBudget, devices: int, node: int) -> dict[str, Any]:
     """`source` is a checkpoint's folder, its config file or a hub name. Sizes in the answer are bytes."""
-    checkpoint, budget = _checkpoint_name(source), _settled(asked)
+    checkpoint, budget = _checkpoint_name(source), settled(asked)
     engine, longest, fits = budget.engine, budget.longest_context(), _fits(budget)
     quantize = None
     if engine.weight_format != WeightFormat.of_folder(Path(checkpoint)):
         original, checkpoint = checkpoint, f"{checkpoint}-w8a8"
         quantize = shlex.join(["longcat-ascend", "quantize", original, checkpoint])
     variables = [f"{name}={value}" for name, value in asked.engine.environment().items()]
-    command = shlex.join([*variables, "vllm", "serve", checkpoint, *engine.vllm_flags(), *SERVE_FLAGS])
+    nodes = math.ceil(engine.ranks / node)
+    commands = [shlex.join([*variables, *serve_command(checkpoint, engine, Node(nodes, n))]) for n in range(nodes)]
     lengths = [n for n in _TYPICAL_CONTEXTS if n < (engine.max_model_len or longest)] + [
         engine.max_model_len or longest
     ]
     return {
         "fits": fits,
         "max_context": longest,
-        "command": command if fits else None,
+        "command": commands[0] if fits else None,
+        "commands": commands if fits else [],
         "quantize_command": quantize,
         "tensor_parallel": engine.tensor_parallel_size,
         "data_parallel": engine.data_parallel_size,
@@ -61,14 +63,11 @@ def _checkpoint_name(source: str) -> str:
     return str(path.absolute()) if path.exists() else source
 
 
-def _settled(asked: MemoryBudget) -> MemoryBudget:
-    # On a small device, vLLM's default would leave too little for the buffers that it does not count.
-    spare = math.floor(100 * (1 - asked.request_state() / asked.device_bytes)) - 2
-    budget = asked.changed(gpu_memory_utilization=max(min(asked.engine.gpu_memory_utilization, spare / 100), 0))
-    if asked.engine.ngram_tables != "auto" or asked.engine.max_model_len or budget.needs_host_tables():
+def settled(budget: MemoryBudget) -> MemoryBudget:
+    if budget.engine.ngram_tables != "auto" or budget.engine.max_model_len or budget.needs_host_tables():
         return budget.placed()
     # Left alone, the engine keeps the tables on the devices. Asked for the full context, it moves them.
-    full = budget.changed(max_model_len=asked.config.max_position_embeddings).placed()
+    full = budget.changed(max_model_len=budget.config.max_position_embeddings).placed()
     return full if full.engine.has_host_tables and _fits(full) else budget.placed()
 
 
@@ -78,7 +77,7 @@ def _fits(budget: MemoryBudget) -> bool:
 
 def _device_memory(budget: MemoryBudget) -> dict[str, int]:
     """Adds up to the device's memory if the model fits, and to more if not."""
-    state, planned = budget.request_state(), int(budget.device_bytes * budget.engine.gpu_memory_utilization)
+    state, planned = budget.request_state(), budget.planned() - budget.reserve()
     return budget.weights() | {
         "activations": budget.activations(),
         "runtime allowance": budget.runtime(),
@@ -95,7 +94,7 @@ def _alternatives(asked: MemoryBudget, given: int, node: int, longest: int) -> d
         wider = replace(asked, engine=fill_devices(asked.config, asked.engine, min(devices, node)))
         for size in range(len(_SAVINGS) + 1):
             for savings in itertools.combinations(_SAVINGS, size):
-                budget = _settled(wider.changed(**{k: v for saving in savings for k, v in _SAVINGS[saving].items()}))
+                budget = settled(wider.changed(**{k: v for saving in savings for k, v in _SAVINGS[saving].items()}))
                 parts = (context for (_, fewer), context in found.items() if set(fewer) <= set(savings))
                 if _fits(budget) and budget.longest_context() > max(parts):
                     found[devices, savings] = budget.longest_context()

@@ -4,6 +4,8 @@ import importlib.metadata
 import json
 import os
 import shutil
+import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +13,9 @@ import torch
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.presets import PUBLISHED
 from longcat_ascend.checkpoint.synthetic import write_sparse
+from longcat_ascend.spec.engine import EngineSpec
+
+YARN = PUBLISHED["rope_scaling"]
 
 
 def configure(checkpoint, **options):
@@ -62,12 +67,80 @@ def test_mtp_with_data_parallel_captures_only_decode_steps(small):
     assert configure(small, data_parallel_size=2, **mtp()).compilation_config.cudagraph_mode.name == "FULL_DECODE_ONLY"
 
 
-def test_w8a8_takes_an_int8_index_cache_on_a3(tmp_path):
-    """There, vllm-ascend would parse our layer names."""
-    from longcat_ascend.serving.startup import int8_caches
-
+def test_an_int8_indexer_cache_is_hidden_from_vllm_ascend(tmp_path):
     config = configure(write_sparse(tmp_path, PUBLISHED, True), attention_config={"indexer_kv_dtype": "int8"})
-    assert (int8_caches(config), config.attention_config.indexer_kv_dtype) == ((False, True), "auto")
+    assert (EngineSpec.from_vllm_config(config).int8_indexer_cache, config.attention_config.indexer_kv_dtype) == (
+        True,
+        "auto",
+    )
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        EngineSpec(),
+        EngineSpec(2, 2, enable_expert_parallel=True, int8_kv_cache=True, draft_tokens=2, max_model_len=300),
+        EngineSpec(int8_indexer_cache=True, ngram_tables="host", max_num_seqs=3, max_num_batched_tokens=64),
+        EngineSpec(dtype="float32", gpu_memory_utilization=0.5, enforce_eager=True),
+    ],
+)
+def test_an_engine_spec_comes_back_from_vllms_own_command_line(small, monkeypatch, engine):
+    from vllm import AsyncEngineArgs
+    from vllm.entrypoints.cli.serve import make_arg_parser
+    from vllm.usage.usage_lib import UsageContext
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    for name, value in engine.environment().items():
+        monkeypatch.setenv(name, value)
+    words = ["--model", str(small), "--skip-tokenizer-init", *engine.vllm_flags()]
+    arguments = AsyncEngineArgs.from_cli_args(make_arg_parser(FlexibleArgumentParser()).parse_args(words))
+    assert EngineSpec.from_vllm_config(arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)) == engine
+
+
+@pytest.mark.parametrize(
+    ("overrides", "theta", "factor"),
+    [
+        ({"rope_theta": 5e6}, 5e6, 120),
+        ({"rope_scaling": YARN | {"factor": 10}}, 1e6, 10),
+        ({"rope_parameters": YARN | {"factor": 10, "rope_theta": 2e6}}, 2e6, 10),
+        ({"rope_theta": 5e6, "rope_scaling": YARN | {"factor": 10}}, 5e6, 10),
+    ],
+)
+def test_an_override_takes_effect(small, overrides, theta, factor):
+    from longcat_ascend.serving.startup import open_checkpoint
+
+    stored = LongcatConfig.read(small)
+    expected = replace(
+        stored, rope_theta=theta, rope_scaling=replace(stored.rope_scaling, factor=factor), index_topk=96
+    )
+    model_config = configure(small, hf_overrides=overrides | {"index_topk": 96}, **mtp()).model_config
+    assert open_checkpoint(model_config, None).config == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_give_the_same_tokenizer_and_defaults(copy, encoding, monkeypatch):
+    """transformers reads config.json again for a vocabulary of over 100,000."""
+    import tokenizers
+    from transformers import tokenization_utils_tokenizers
+    from vllm.tokenizers import get_tokenizer
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(100_001)}, unk_token="w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.save(str(copy / "tokenizer.json"))
+    files = {
+        "config.json": (copy / "config.json").read_text(),
+        "tokenizer_config.json": json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "w2"}),
+        "generation_config.json": json.dumps({"do_sample": True, "temperature": 0.25}),
+        "chat_template.jinja": "{{- messages[0].content }}\n",
+    }
+    for name, text in files.items():
+        (copy / name).write_text(text, encoding=encoding, newline="\r\n")
+    warnings = []
+    monkeypatch.setattr(tokenization_utils_tokenizers.logger, "warning", warnings.append)
+    assert configure(copy).model_config.get_diff_sampling_param() == {"temperature": 0.25}
+    tokenizer = get_tokenizer(str(copy))
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "w7"}], tokenize=False) == "w7"
+    assert (tokenizer.eos_token_id, warnings) == (2, [])
 
 
 def test_a_chosen_context_length_is_kept(small):
@@ -113,8 +186,6 @@ def test_a_resaved_config_loads_as_the_clean_one(small, copy, saved_by):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "pro_v"}, "LongCat-2.5"),
-        ({"hidden_size": 8192, "num_layers": 38}, "LongCat-2.0"),
         ({"zero_expert_type": "zero"}, "zero_expert_type"),
         ({"kv_lora_rank": 256}, "kv_lora_rank"),
         ({"n_routed_experts": 32}, "model.layers.0.mlp.router"),
@@ -137,8 +208,8 @@ def test_a_truncated_shard_is_named(copy):
     ("options", "named"),
     [
         ({"dtype": "float16"}, "float16"),
-        ({"tensor_parallel_size": 3}, "3 cards do not divide num_attention_heads"),
-        ({"data_parallel_size": 3, "enable_expert_parallel": True}, "3 cards do not divide"),
+        ({"tensor_parallel_size": 3}, "3 ranks do not divide num_attention_heads"),
+        ({"data_parallel_size": 3, "enable_expert_parallel": True}, "3 ranks do not divide"),
         ({"enable_prompt_embeds": True}, "prompt embeddings"),
         ({"enable_lora": True}, "LoRA"),
         ({"runner": "pooling"}, "pooling"),
@@ -146,16 +217,14 @@ def test_a_truncated_shard_is_named(copy):
         ({"prefill_context_parallel_size": 2}, "prefill context parallel"),
         ({"tensor_parallel_size": 2, "decode_context_parallel_size": 2}, "decode context parallel"),
         ({"tensor_parallel_size": 2, "enable_expert_parallel": True, "enable_eplb": True}, "expert load balancing"),
-        ({"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}}, "KV transfer"),
         ({"attention_config": {"backend": "FLASH_ATTN"}}, "another attention backend"),
         ({"expert_placement_strategy": "round_robin"}, "round-robin experts"),
         ({"weight_transfer_config": {"backend": "ipc"}}, "weight transfer"),
         (mtp(num_speculative_tokens_per_batch_size=[(1, 4, 2)]), "num_speculative_tokens_per_batch_size"),
         ({"enable_dbo": True}, "micro-batching"),
         ({"enable_sleep_mode": True}, "sleep mode"),
-        ({"kv_cache_dtype": "fp8"}, "latent cache in fp8"),
-        ({"attention_config": {"indexer_kv_dtype": "fp8"}}, "index cache in fp8"),
-        ({"kv_offloading_size": 1}, "KV offloading"),
+        ({"kv_cache_dtype": "fp8"}, "KV cache in fp8"),
+        ({"attention_config": {"indexer_kv_dtype": "fp8"}}, "indexer cache in fp8"),
         ({"block_size": 64}, "--block-size 64"),
         ({"cpu_offload_gb": 1}, "weight offloading"),
         ({"load_format": "dummy"}, "--load-format dummy"),
@@ -167,6 +236,10 @@ def test_a_truncated_shard_is_named(copy):
             "prefill graphs with both MTP and data parallel",
         ),
         ({"additional_config": {"enable_kv_nz": True}}, "enable_kv_nz"),
+        ({"additional_config": {"enable_mlapo": False}}, "enable_mlapo: --additional-config takes only"),
+        ({"additional_config": {"added_next_year": 1}}, "added_next_year"),
+        ({"hf_overrides": {"num_hidden_layers": 1}}, "num_hidden_layers, which this model does not read"),
+        ({"hf_overrides": {"rope_scaling": YARN | {"low_freq_factor": 2}}}, "rope_scaling.low_freq_factor"),
         ({"hf_overrides": {"norm_topk_prob": True}}, "norm_topk_prob"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative method ngram"),
         (mtp(num_speculative_tokens=6), "Use 1 to 3"),
@@ -199,16 +272,24 @@ def test_an_untested_upstream_is_named(small, monkeypatch):
     assert any("vllm-ascend 9.9" in warning for warning in warnings)
 
 
-def test_on_an_unknown_upstream_only_our_model_is_refused(small, monkeypatch):
+@pytest.mark.parametrize(
+    ("package", "old"), [("vllm-ascend", "0.30.0.post2"), ("transformers", "4.57.1"), (None, None)]
+)
+def test_on_an_unknown_upstream_only_our_model_is_refused(small, tmp_path, monkeypatch, package, old):
+    from transformers import AutoConfig, PretrainedConfig
+
+    from longcat_ascend import versions
     from longcat_ascend.serving import registration
 
     configure(small)
-    monkeypatch.setattr(registration.HfConfig, "from_dict", registration.HfConfig.from_dict)  # to be restored
-    monkeypatch.delattr("vllm.v1.worker.gpu.spec_decode.speculator_config._CONFIG_BY_TARGET_MODEL_TYPE")
-    monkeypatch.setattr("vllm.transformers_utils.repo_utils.time.sleep", lambda _: None)
+    monkeypatch.setattr(PretrainedConfig, "_dict_from_json_file", vars(PretrainedConfig)["_dict_from_json_file"])
+    monkeypatch.setattr(versions, "installed", lambda name: old if name == package else None)
+    monkeypatch.setitem(sys.modules, "longcat_ascend.serving.hf_config", None)  # as if its imports had failed
     registration.register_model()
-    with pytest.raises(ValueError, match="Install vllm 0.35.0"):
-        configure(small)
+    with pytest.raises(ValueError, match=old or "Install vllm 0.35.0"):
+        AutoConfig.from_pretrained(small)
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    assert AutoConfig.from_pretrained(tmp_path).model_type == "gpt2"
 
 
 def test_other_models_configs_are_read_as_before(small, tmp_path):
