@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from longcat_ascend.emulator.build import device_library
+from longcat_ascend.emulator.build import device_library, loopback_library
 from longcat_ascend.emulator.settings import Settings
 
 _SITE = Path(__file__).with_name("site")
@@ -34,6 +34,7 @@ def environment(settings: Settings) -> dict[str, str]:
     device_library()
     inherited = {name: value for name, value in os.environ.items() if name not in _DROPPED}
     paths = {"PYTHONPATH": _prepend(_SITE, "PYTHONPATH"), "PATH": _prepend(Path(sys.executable).parent, "PATH")}
+    paths["LD_PRELOAD"] = _prepend(loopback_library(), "LD_PRELOAD")
     return _DEFAULTS | inherited | _LOOPBACK | _TRITON | paths | settings.variables()
 
 

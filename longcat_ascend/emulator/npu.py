@@ -136,6 +136,10 @@ class Event(torch.Event):
     def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Self:
         return super().__new__(cls, device="npu", enable_timing=enable_timing)
 
+    def elapsed_time(self, end_event: torch.Event) -> float:
+        """Milliseconds, of which the emulator counts none. torch's own method refuses a subclass."""
+        return 0.0
+
 
 class Stream(torch.Stream):
     def __new__(cls, device: Device = None, priority: int = 0, **identity: int) -> Self:

@@ -17,6 +17,11 @@ def available_bytes(root: Path = Path("/")) -> int:
     return min([psutil.virtual_memory().available, *_left_in_cgroups(root)])
 
 
+def needed_for(size: int) -> int:
+    """What must be available before `size` bytes are set aside: the engine has yet to grow, too."""
+    return size + size // 16
+
+
 def _left_in_cgroups(root: Path) -> Iterator[int]:
     own = dict(line.split(":", 2)[1:] for line in _read(root / "proc/self/cgroup").splitlines())
     for controller, limit_file, usage_file, prefix in _CGROUPS:

@@ -15,18 +15,25 @@ from pathlib import Path
 from filelock import FileLock
 
 from longcat_ascend.errors import UserError
-from longcat_ascend.host.memory import available_bytes
+from longcat_ascend.files import private_map
+from longcat_ascend.host.memory import available_bytes, needed_for
 
 _ALIGNMENT = 2 << 20  # a huge page. vllm-ascend reports wrong device reads on A3 below 64 KiB.
-_IPC_PRIVATE, _IPC_RMID, _IPC_CREAT, _SHM_REMAP, _MAP_NORESERVE = 0, 0, 0o1000, 0o40000, 0x4000
-_CURE = "Or keep the tables on the devices: use more of them, with LONGCAT_ASCEND_NGRAM_TABLES=device."
+_IPC_PRIVATE, _IPC_RMID, _IPC_CREAT, _SHM_REMAP = 0, 0, 0o1000, 0o40000
+_TABLES = "The n-gram tables"
+_TABLES_FIX = "Or keep the tables on the devices: use more of them, with LONGCAT_ASCEND_NGRAM_TABLES=device."
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.shmat.restype = ctypes.c_ssize_t
 
 
-def shared_bytes(identity: str, size: int, fill: Callable[[memoryview], None]) -> memoryview:
-    """`size` bytes: those that a process of this user already holds under `identity`, else new ones from `fill`."""
+def shared_bytes(
+    identity: str, size: int, fill: Callable[[memoryview], None], content: str = _TABLES, fix: str = _TABLES_FIX
+) -> memoryview:
+    """`size` bytes: those that a process of this user already holds under `identity`, else new ones from `fill`.
+
+    `content`, a plural, and `fix` word the error when memory is short.
+    """
     stamp = hashlib.sha256(identity.encode()).digest()  # follows the content, and is written last
     total = size + len(stamp)
     with FileLock(f"/dev/shm/longcat-ascend-{os.geteuid()}.lock", mode=0o600):
@@ -35,7 +42,7 @@ def shared_bytes(identity: str, size: int, fill: Callable[[memoryview], None]) -
                 memory = _attach(segment, total)
                 if memory[size:] == stamp:
                     return memory[:size]
-        memory = _create(total)
+        memory = _create(total, content, fix)
         fill(memory[:size])
         memory[size:] = stamp
         return memory[:size]
@@ -49,18 +56,18 @@ def _own_segments(size: int) -> Iterator[int]:
             yield segment["shmid"]
 
 
-def _create(size: int) -> memoryview:
-    needed, available = size + size // 16, available_bytes()  # the engine has yet to grow, too
+def _create(size: int, content: str, fix: str) -> memoryview:
+    needed, available = needed_for(size), available_bytes()
     if available < needed:
         raise UserError(
-            f"The n-gram tables take {size / 2**30:.1f} GiB of host memory, so {needed / 2**30:.1f} GiB must be free, "
-            f"but only {available / 2**30:.1f} GiB is. Free some, or raise the container's memory limit. {_CURE}"
+            f"{content} take {size / 2**30:.1f} GiB of host memory, so {needed / 2**30:.1f} GiB must be free, "
+            f"but only {available / 2**30:.1f} GiB is. Free some, or raise the container's memory limit. {fix}"
         )
     segment = _libc.shmget(_IPC_PRIVATE, ctypes.c_size_t(size), _IPC_CREAT | 0o600)
     if segment < 0:
         raise UserError(
-            f"Linux refused {size:,} bytes of shared memory for the n-gram tables ({os.strerror(ctypes.get_errno())}). "
-            f"Raise the sysctls kernel.shmmax and kernel.shmall. {_CURE}"
+            f"Linux refused {size:,} bytes of shared memory for {content.lower()} ({os.strerror(ctypes.get_errno())}). "
+            f"Raise the sysctls kernel.shmmax and kernel.shmall. {fix}"
         )
     try:
         return _attach(segment, size)
@@ -70,7 +77,7 @@ def _create(size: int) -> memoryview:
 
 def _attach(segment: int, size: int) -> memoryview:
     """Over an ordinary map, which gives an aligned address, and detaches when its last view is dropped."""
-    area = mmap.mmap(-1, size + _ALIGNMENT, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    area = private_map(size + _ALIGNMENT)
     address = ctypes.addressof(ctypes.c_char.from_buffer(area))
     start = -address % _ALIGNMENT
     if _libc.shmat(segment, ctypes.c_void_p(address + start), _SHM_REMAP) == -1:

@@ -11,7 +11,7 @@ import sys
 
 import torch
 
-from longcat_ascend.emulator import dispatch, formats, hccl, host, modules, npu, ops  # noqa: F401
+from longcat_ascend.emulator import dispatch, formats, hccl, host, host_copies, modules, mooncake, npu, ops  # noqa: F401
 
 __version__ = "2.13.0"
 
