@@ -1,5 +1,6 @@
 // Preloaded into every emulated process. Mooncake's C++ listens on every interface, whatever address it is given.
 // Its calls, and no others, are kept on loopback here.
+#pragma GCC optimize("no-exceptions")  // or it would load the system's libstdc++ ahead of a program's own
 #include <arpa/inet.h>
 #include <dlfcn.h>
 #include <errno.h>
