@@ -42,6 +42,11 @@ class ProcessGroupHCCL(dist.ProcessGroup):
         super().__init__(rank, size)
         self._connect = functools.cache(lambda: dist.ProcessGroupGloo(store, rank, size, timeout))  # most stay unused
 
+    @functools.cached_property
+    def _span(self) -> int:
+        ranks = dist.get_process_group_ranks(self)
+        return max(ranks) - min(ranks) + 1
+
     def _exchange(self, parts: torch.Tensor) -> torch.Tensor:
         """Send parts[r] to rank r. One hop: on few cores, gloo's rings spend their time waiting to be scheduled."""
         if SETTINGS.shapes_only or self.size() == 1 or not parts.numel():
@@ -68,6 +73,7 @@ class ProcessGroupHCCL(dist.ProcessGroup):
                     target.copy_(part.view_as(target))
 
         scalars = {"group_size": self.size(), "bytes": max(source.nbytes, sum(target.nbytes for target in targets))}
+        scalars["group_span"] = self._span
         Launch(name, work, inputs, outputs, scalars, "collective").submit()
         return _finished()
 

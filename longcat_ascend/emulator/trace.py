@@ -23,9 +23,10 @@ class Operand:
 
 @dataclass(frozen=True)
 class Event:
-    """`scalars` holds a kernel's other arguments by name, a collective's `group_size` and `bytes` (of the larger of
-    its input and output), and the `event` number that pairs a wait with its record. A Triton kernel lists all its
-    tensors as inputs, and adds the `bytes_loaded` and `bytes_stored` that it moved, unless shapes-only skipped it."""
+    """`scalars` holds a kernel's other arguments by name, a collective's `group_size`, `group_span` (from its first
+    rank to its last) and `bytes` (of the larger of its input and output), and the `event` number that pairs a wait with
+    its record. A Triton kernel lists all its tensors as inputs, and adds the `bytes_loaded` and `bytes_stored` that it
+    moved, unless shapes-only skipped it."""
 
     kind: Kind
     name: str  # "aten::mm", "npu::npu_rms_norm", "triton::<kernel>", "hccl::all_reduce", "copy::to_host"...

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from longcat_ascend.emulator import trace
 from tests.emulator.graphs import capture
 
 pytestmark = pytest.mark.emulator
@@ -41,6 +42,12 @@ def one_rank(rank, port):
         graph.replay()
         for results in (replayed, collectives(x, pair)):
             assert [result.tolist() for result in results] == [tensor.tolist() for tensor in expected]
+    with trace.record() as events:
+        collectives(x, pair)
+    groups = {
+        (event.scalars["group_size"], event.scalars["group_span"]) for event in events if event.kind == "collective"
+    }
+    assert groups == ({(3, 3)} if rank == 1 else {(3, 3), (2, 3)})
     with pytest.raises(RuntimeError, match="contiguous"):
         dist.all_reduce(x[::2])
     listening = {c.laddr.ip for c in psutil.Process(os.getpid()).net_connections() if c.status == psutil.CONN_LISTEN}
