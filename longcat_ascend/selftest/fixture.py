@@ -38,6 +38,7 @@ class TrialSetup:
     kernels: KernelOptions
     ranks: int = 1
     thorough: bool = False  # for `check`, which may take seconds
+    engine: EngineSpec = EngineSpec()
 
 
 class SeededCheckpoint(Checkpoint):
