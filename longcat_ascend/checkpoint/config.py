@@ -8,6 +8,7 @@ from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from longcat_ascend.checkpoint import compressed_tensors
 from longcat_ascend.checkpoint.files import CONFIG_FILE, UNFINISHED_FILE, locate, read_json
 from longcat_ascend.errors import UserError
 
@@ -188,13 +189,7 @@ def _refuse_unimplemented(raw: Mapping[str, Any]) -> None:
     _refuse_other_values(raw, _IMPLEMENTED)
     if raw.get("mtp_num_layers") == 3:
         _refuse_other_values(raw, {"mtp_replicate_modules": (True,)})
-    for key in ("quantization_config", "compression_config"):
-        quantization = raw.get(key)
-        if quantization and not (isinstance(quantization, Mapping) and quantization.get("quant_method") == "ascend"):
-            raise UserError(
-                f"its {key} describes quantised weights that are not implemented. Use the bfloat16 checkpoint, "
-                "or make a W8A8 one from it with `longcat-ascend quantize`."
-            )
+    compressed_tensors.settings_of(raw)
 
 
 def _refuse_other_values(raw: Mapping[str, Any], implemented: dict[str, tuple[Any, ...]], prefix: str = "") -> None:

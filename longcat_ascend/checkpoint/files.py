@@ -12,6 +12,9 @@ INDEX_FILE = "model.safetensors.index.json"
 DESCRIPTION_FILE = "quant_model_description.json"  # vllm-ascend takes a folder that has it for quantised
 UNFINISHED_FILE = "QUANTIZE_UNFINISHED"
 RESTORE = "Download or copy it again."
+OTHER_SCHEME_FIX = (
+    "Use a checkpoint in dynamic W8A8 (int8), or the bfloat16 one, from which `longcat-ascend quantize` makes one."
+)
 LARGEST_JSON = 100 << 20  # safetensors' own limit for a header
 
 

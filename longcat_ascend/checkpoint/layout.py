@@ -1,20 +1,22 @@
-"""Which tensors a checkpoint holds: names, shapes and dtypes, for the float and the W8A8 layout."""
+"""Which tensors a checkpoint holds: names, shapes and dtypes."""
 
 import math
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
-from longcat_ascend.checkpoint import weight_format
 from longcat_ascend.checkpoint.config import LongcatConfig
 
 Shape = tuple[int, ...]
 ITEM_BYTES = {"F32": 4, "BF16": 2, "I8": 1}  # by safetensors' names
-W8A8 = "W8A8_DYNAMIC"  # msModelSlim's word for int8 weights per output channel and int8 activations per token
-FORMAT_VERSION_KEY = "longcat_ascend_format"
-FORMAT_VERSION = "1"
 
 _FLOAT32 = re.compile(r"\.router\.|\.weights_proj\.")
+# LongCat-2.0 and 2.5 store n-gram tables for a drafter that takes none, and 2.5 stores its vision model.
+_UNUSED = ("model.mtp.oe_embed_", "model.visual_model.", "model.visual_bridge_model.")
+
+
+class Int8Rule(Protocol):
+    def is_int8(self, module: str) -> bool: ...
 
 
 class TensorSpec(NamedTuple):
@@ -26,9 +28,9 @@ class TensorSpec(NamedTuple):
         return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
 
-def is_int8_in_w8a8(name: str) -> bool:
-    """The one quantisation layout: every expert and MLP, the attention projections but kv_b_proj, and wq_b."""
-    return name.endswith(".weight") and weight_format.W8A8.is_int8(name.removesuffix(".weight"))
+def is_unused(name: str) -> bool:
+    """Such a tensor may be there or not, in any form. It is never read."""
+    return name.startswith(_UNUSED)
 
 
 def tensor_shapes(config: LongcatConfig) -> dict[str, Shape]:
@@ -42,38 +44,30 @@ def tensor_shapes(config: LongcatConfig) -> dict[str, Shape]:
     return shapes
 
 
-def tensor_specs(config: LongcatConfig, quantized: bool = False) -> dict[str, TensorSpec]:
-    """Every stored tensor with its published dtype; if `quantized`, as W8A8 with scales and offsets."""
+def linear_modules(config: LongcatConfig) -> list[str]:
+    matrices = (name for name, shape in tensor_shapes(config).items() if len(shape) == 2)
+    return [name.removesuffix(".weight") for name in matrices if "embed_tokens" not in name]
+
+
+def tensor_specs(config: LongcatConfig, weight_format: Int8Rule | None = None) -> dict[str, TensorSpec]:
+    """Every tensor with its published dtype; an int8 module with its scales and offsets, as msModelSlim stores it."""
     specs = {
         name: TensorSpec("F32" if _FLOAT32.search(name) else "BF16", shape)
         for name, shape in tensor_shapes(config).items()
     }
-    return w8a8_specs(specs) if quantized else specs
+    if weight_format is True:  # until spec/memory.py passes its format
+        from longcat_ascend.checkpoint.weight_format import W8A8 as weight_format
+    return with_int8(specs, weight_format.is_int8) if weight_format else specs
 
 
-def w8a8_specs(specs: dict[str, TensorSpec]) -> dict[str, TensorSpec]:
-    """What the given float tensors become in a W8A8 checkpoint."""
-    stored = {}
+def with_int8(specs: dict[str, TensorSpec], is_int8: Callable[[str], bool]) -> dict[str, TensorSpec]:
+    """What these float tensors become when some of their modules are quantised."""
+    stored = dict(specs)
     for name, spec in specs.items():
-        if is_int8_in_w8a8(name):
+        if is_int8(name.removesuffix(".weight")):
             stored[name] = TensorSpec("I8", spec.shape)
             stored[f"{name}_scale"] = stored[f"{name}_offset"] = TensorSpec("F32", (spec.shape[0], 1))
-        else:
-            stored[name] = spec
     return stored
-
-
-def w8a8_labels(config: LongcatConfig) -> dict[str, str]:
-    """Each stored tensor's entry in quant_model_description.json."""
-    return {
-        name: W8A8 if is_int8_in_w8a8(name.removesuffix("_scale").removesuffix("_offset")) else "FLOAT"
-        for name in tensor_specs(config, quantized=True)
-    }
-
-
-def w8a8_description(config: LongcatConfig) -> dict[str, str]:
-    """The whole of quant_model_description.json. `version` is msModelSlim's; ours has its own key."""
-    return {"version": "1.0.0", "model_quant_type": W8A8, FORMAT_VERSION_KEY: FORMAT_VERSION} | w8a8_labels(config)
 
 
 def _embedding(config: LongcatConfig) -> Iterator[tuple[str, Shape]]:

@@ -9,14 +9,15 @@ import torch
 
 from longcat_ascend.checkpoint import layout
 from longcat_ascend.checkpoint.config import LongcatConfig
-from longcat_ascend.checkpoint.files import CONFIG_FILE, DESCRIPTION_FILE, locate, read_json
+from longcat_ascend.checkpoint.files import CONFIG_FILE, DESCRIPTION_FILE, OTHER_SCHEME_FIX, locate
 from longcat_ascend.checkpoint.shards import StoredTensor, read_tensors
-from longcat_ascend.checkpoint.weight_format import BFLOAT16, WeightFormat
+from longcat_ascend.checkpoint.weight_format import WeightFormat, stored_in_int8
 from longcat_ascend.errors import UserError
 from longcat_ascend.files import private_map
 
 TORCH_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "I8": torch.int8}
-_REQUANTIZE = "Run `longcat-ascend quantize` on the bfloat16 checkpoint again."
+_ZERO_POINTS = ("_offset", "_zero_point")  # msModelSlim's name, and compressed-tensors'
+_Expected = dict[str, tuple[layout.Shape, tuple[str, ...]]]  # each tensor's shape, and the dtypes that it may have
 
 
 class Checkpoint:
@@ -37,14 +38,30 @@ class Checkpoint:
         if not folder.is_dir():
             raise UserError(f"{folder} is a file. Give the checkpoint's folder.")
         stored = read_tensors(folder)
-        weight_format = WeightFormat.of_folder(folder)
-        quantized = weight_format != BFLOAT16
-        if quantized:
-            _check_description(folder / DESCRIPTION_FILE, config)
-        _check_tensors(folder, stored, layout.tensor_specs(config, quantized), quantized)
-        return cls(folder, config, stored, weight_format)
+        int8_modules = stored_in_int8(folder, config, stored)
+        _check_tensors(folder, stored, config, int8_modules)
+        return cls(folder, config, stored, WeightFormat.serving(config, int8_modules))
 
     def tensor(self, name: str) -> torch.Tensor:
+        """As `weight_format` has it: an int8 module's scales are float32, and no other module's weight is int8."""
+        tensor = self._view(name)
+        if name.endswith(".weight_scale"):
+            self._refuse_offsets(name.removesuffix("_scale"))
+            return tensor.float()
+        if tensor.dtype == torch.int8 and not self.weight_format.is_int8(name.removesuffix(".weight")):
+            return tensor * self.tensor(f"{name}_scale")
+        return tensor
+
+    def _refuse_offsets(self, weight: str) -> None:
+        """msModelSlim can give asymmetric weights the same label, so only the values tell."""
+        for name in (weight + suffix for suffix in _ZERO_POINTS):
+            if name in self.stored and self._view(name).any():
+                raise UserError(
+                    f"{name} in {self.folder} is not zero: these weights are in asymmetric W8A8, which "
+                    f"longcat-ascend does not serve. {OTHER_SCHEME_FIX}"
+                )
+
+    def _view(self, name: str) -> torch.Tensor:
         """A view of the file in the stored dtype: only what is touched gets read, and writes never reach the file.
 
         A shard stays mapped, and its touched pages count as resident, until its last view is dropped.
@@ -58,49 +75,45 @@ class Checkpoint:
         return flat.view(spec.shape)
 
 
-def _check_description(path: Path, config: LongcatConfig) -> None:
-    description = read_json(path)
-    version = description.get(layout.FORMAT_VERSION_KEY, layout.FORMAT_VERSION)
-    if version != layout.FORMAT_VERSION:
-        raise UserError(
-            f"{path} has {layout.FORMAT_VERSION_KEY} {version!r}, and this release reads {layout.FORMAT_VERSION!r}. "
-            f"Upgrade longcat-ascend. Or: {_REQUANTIZE}"
-        )
-    labels = layout.w8a8_labels(config)
-    for name, label in labels.items():
-        if description.get(name) != label:
-            raise UserError(
-                f"{path} describes {name} as {description.get(name, 'nothing')}, "
-                f"but the only W8A8 layout that we serve has it as {label}. {_REQUANTIZE}"
-            )
-    cache_schemes = ("fa_quant_type", "indexer_quant_type", "kv_cache_type")
-    for key, value in description.items():
-        if key not in labels and ("." in key or (key in cache_schemes and value)):
-            raise UserError(f"{path} describes {key}, which is not in the W8A8 layout that we serve. {_REQUANTIZE}")
-
-
 def _check_tensors(
-    folder: Path, stored: dict[str, StoredTensor], expected: dict[str, layout.TensorSpec], quantized: bool
+    folder: Path, stored: dict[str, StoredTensor], config: LongcatConfig, int8_modules: frozenset[str]
 ) -> None:
-    cure = _REQUANTIZE if quantized else f"Download the weights and {CONFIG_FILE} again, from the same revision."
+    required, optional = _expected_tensors(config, int8_modules)
+    expected = required | optional
+    fix = f"Download the weights and {CONFIG_FILE} again, from the same revision."
+    fix += " Or run `longcat-ascend quantize` on the bfloat16 checkpoint." if int8_modules else ""
     for name, (found, shard, _) in stored.items():
         if name not in expected:
             continue
-        wanted = expected[name]
-        if found.shape != wanted.shape:
+        shape, dtypes = expected[name]
+        if found.shape != shape:
             raise UserError(
-                f"{name} in {shard} has shape {list(found.shape)}, "
-                f"but {CONFIG_FILE} implies {list(wanted.shape)}. {cure}"
+                f"{name} in {shard} has shape {list(found.shape)}, but {CONFIG_FILE} implies {list(shape)}. {fix}"
             )
-        is_w8a8_part = wanted.dtype == "I8" or name.endswith(("_scale", "_offset"))
-        dtypes = [wanted.dtype] if is_w8a8_part else ["BF16", "F32"]
         if found.dtype not in dtypes:
-            reason = f"by {DESCRIPTION_FILE}" if quantized else f"in a folder with no {DESCRIPTION_FILE}"
-            raise UserError(f"{name} in {shard} is {found.dtype}, but {reason} must be {' or '.join(dtypes)}. {cure}")
-    if missing := [name for name in expected if name not in stored]:
-        raise UserError(f"{folder} is missing {_some(missing)}. {cure}")
+            raise UserError(
+                f"{name} in {shard} is {found.dtype}, but must be {' or '.join(dtypes)}, by what the folder's "
+                f"{DESCRIPTION_FILE} or quantization_config says of it. {fix}"
+            )
+    if missing := [name for name in required if name not in stored]:
+        raise UserError(f"{folder} is missing {_some(missing)}. {fix}")
     if unknown := [f"{name} (in {tensor.shard.name})" for name, tensor in stored.items() if name not in expected]:
-        raise UserError(f"{folder} holds {_some(unknown)}, unknown to the model in its {CONFIG_FILE}. {cure}")
+        raise UserError(f"{folder} holds {_some(unknown)}, unknown to the model in its {CONFIG_FILE}. {fix}")
+
+
+def _expected_tensors(config: LongcatConfig, int8_modules: frozenset[str]) -> tuple[_Expected, _Expected]:
+    """Those that must be there, and those that may."""
+    floats = ("BF16", "F32")
+    required: _Expected = {name: (shape, floats) for name, shape in layout.tensor_shapes(config).items()}
+    optional: _Expected = {
+        f"model.layers.{layer}.mlp.identity_scale": ((config.hidden_size,), floats)
+        for layer in range(config.num_layers)
+    }
+    for weight in (f"{module}.weight" for module in sorted(int8_modules)):
+        shape = required[weight][0]
+        required |= {weight: (shape, ("I8",)), f"{weight}_scale": ((shape[0], 1), floats)}
+        optional |= {weight + suffix: ((shape[0], 1), (*floats, "I8")) for suffix in _ZERO_POINTS}
+    return required, optional
 
 
 def _some(names: list[str]) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from longcat_ascend.checkpoint.files import INDEX_FILE, LARGEST_JSON, RESTORE, read_json, refuse_lfs_pointer
-from longcat_ascend.checkpoint.layout import ITEM_BYTES, TensorSpec
+from longcat_ascend.checkpoint.layout import ITEM_BYTES, TensorSpec, is_unused
 from longcat_ascend.errors import UserError
 
 SHARD_BYTES = 5 << 30
@@ -31,25 +31,43 @@ class ShardPlan(NamedTuple):
     size: int
 
 
-def read_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """Where each tensor is, from the headers alone. The index must agree with them."""
-    if not (folder / INDEX_FILE).exists() and (folder / "model.safetensors").exists():
-        return read_header(folder / "model.safetensors")
-    listed = read_json(folder / INDEX_FILE).get("weight_map")
+def find_index(folder: Path) -> Path | None:
+    return _weights_file(folder, ".index.json")
+
+
+def _weights_file(folder: Path, suffix: str = "") -> Path | None:
+    """Under Hugging Face's name, or one of msModelSlim's."""
+    found = (sorted(folder.glob(f"{stem}.safetensors{suffix}")) for stem in ("model", "quant_model_weight*[!0-9]"))
+    return next((files[0] for files in found if files), None)
+
+
+def read_index(index: Path) -> dict[str, str]:
+    """The file of each tensor that we use."""
+    listed = read_json(index).get("weight_map")
     if not isinstance(listed, dict) or not all(isinstance(f, str) and Path(f).name == f for f in listed.values()):
-        raise UserError(f"{folder / INDEX_FILE} needs a weight_map from tensor names to files in its folder. {RESTORE}")
+        raise UserError(f"{index} needs a weight_map from tensor names to files in its folder. {RESTORE}")
+    return {name: file for name, file in listed.items() if not is_unused(name)}
+
+
+def read_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Where each tensor that we use is, from the headers alone. The index must agree with them."""
+    index = find_index(folder)
+    if not index and (only_shard := _weights_file(folder)):
+        return read_header(only_shard)
+    index = index or folder / INDEX_FILE
+    listed = read_index(index)
     stored = {}
     for file in sorted(set(listed.values())):
         for name, tensor in read_header(folder / file).items():
             if listed.get(name) != file:
                 raise UserError(
-                    f"{folder / file} holds {name}, which {INDEX_FILE} puts in {listed.get(name, 'no shard')}. "
+                    f"{folder / file} holds {name}, which {index.name} puts in {listed.get(name, 'no shard')}. "
                     "Download both again, from the same revision."
                 )
             stored[name] = tensor
     for name, file in listed.items():
         if name not in stored:
-            raise UserError(f"{name} is missing from {folder / file}, where {INDEX_FILE} puts it. {RESTORE}")
+            raise UserError(f"{name} is missing from {folder / file}, where {index.name} puts it. {RESTORE}")
     return stored
 
 
@@ -80,7 +98,7 @@ def read_header(shard: Path) -> dict[str, StoredTensor]:
     if size != end:
         fault = "truncated" if size < end else "too long"
         raise UserError(f"The shard {shard} is {fault}: it has {size:,} bytes, and its header says {end:,}. {RESTORE}")
-    return stored
+    return {name: tensor for name, tensor in stored.items() if not is_unused(name)}
 
 
 def group_into_shards(specs: dict[str, TensorSpec], limit: int = SHARD_BYTES) -> list[dict[str, TensorSpec]]:

@@ -9,10 +9,12 @@ from safetensors.torch import save_file
 
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.files import CONFIG_FILE, DESCRIPTION_FILE, INDEX_FILE, write_json
-from longcat_ascend.checkpoint.layout import TensorSpec, tensor_specs, w8a8_description
+from longcat_ascend.checkpoint.layout import TensorSpec, tensor_specs
+from longcat_ascend.checkpoint.modelslim import description_of
 from longcat_ascend.checkpoint.presets import PRESETS, PUBLISHED, preset_config
 from longcat_ascend.checkpoint.reader import TORCH_DTYPES
 from longcat_ascend.checkpoint.shards import group_into_shards, index_of, plan_shards
+from longcat_ascend.checkpoint.weight_format import BFLOAT16, W8A8, WeightFormat
 
 __all__ = ["PRESETS", "PUBLISHED", "preset_config", "write_random", "write_sparse"]
 _RANDOM_SHARDS = 3
@@ -33,10 +35,11 @@ def write_random(folder: str | Path, preset: str = "small", seed: int = 0, **con
     return folder
 
 
-def write_sparse(folder: str | Path, config_dict: dict[str, Any], quantized: bool = False) -> Path:
+def write_sparse(folder: str | Path, config_dict: dict[str, Any], quantized: bool | WeightFormat = False) -> Path:
     """All zeros, as sparse files: any size takes a moment and almost no disk."""
-    config = LongcatConfig.from_dict(config_dict)
-    plans = plan_shards(group_into_shards(tensor_specs(config, quantized)))
+    weight_format = quantized if isinstance(quantized, WeightFormat) else W8A8 if quantized else BFLOAT16
+    specs = tensor_specs(LongcatConfig.from_dict(config_dict), weight_format)
+    plans = plan_shards(group_into_shards(specs))
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     for plan in plans:
@@ -44,8 +47,8 @@ def write_sparse(folder: str | Path, config_dict: dict[str, Any], quantized: boo
             file.write(plan.header)
             file.truncate(plan.size)
     write_json(folder / INDEX_FILE, index_of(plans))
-    if quantized:
-        write_json(folder / DESCRIPTION_FILE, w8a8_description(config))
+    if weight_format != BFLOAT16:
+        write_json(folder / DESCRIPTION_FILE, description_of(specs))
     write_json(folder / CONFIG_FILE, config_dict)
     return folder
 

@@ -9,9 +9,10 @@ from tqdm import tqdm
 
 from longcat_ascend.checkpoint import layout
 from longcat_ascend.checkpoint.files import CONFIG_FILE, DESCRIPTION_FILE, INDEX_FILE, json_bytes, read_json
+from longcat_ascend.checkpoint.modelslim import description_of
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.checkpoint.shards import ShardPlan, index_of, plan_shards
-from longcat_ascend.checkpoint.weight_format import BFLOAT16
+from longcat_ascend.checkpoint.weight_format import BFLOAT16, W8A8
 from longcat_ascend.errors import UserError
 from longcat_ascend.files import write_whole
 from longcat_ascend.maths.int8 import quantize_rows
@@ -42,7 +43,7 @@ def quantize(source: str | Path, destination: str | Path, revision: str | None =
                 else:
                     _write_shard(checkpoint, plan, destination, progress)
                     journal.record(plan.file, stamp)
-        description = layout.w8a8_description(checkpoint.config)
+        description = description_of(layout.tensor_specs(checkpoint.config, W8A8))
         for name, content in ((DESCRIPTION_FILE, description), (INDEX_FILE, index_of(plans))):
             with write_whole(destination / name) as file:
                 file.write(json_bytes(content))
@@ -59,7 +60,7 @@ def _plan(checkpoint: Checkpoint) -> list[ShardPlan]:
     groups: dict[Path, dict[str, layout.TensorSpec]] = defaultdict(dict)
     for name, tensor in checkpoint.stored.items():
         groups[tensor.shard][name] = tensor.spec
-    return plan_shards([layout.w8a8_specs(group) for group in groups.values()])
+    return plan_shards([layout.with_int8(group, W8A8.is_int8) for group in groups.values()])
 
 
 def _is_finished(plan: ShardPlan, destination: Path) -> bool:
@@ -96,7 +97,7 @@ def _write_shard(checkpoint: Checkpoint, plan: ShardPlan, destination: Path, pro
 def _convert(checkpoint: Checkpoint, name: str, rows: slice) -> dict[str, torch.Tensor]:
     """What some rows of a tensor become. Nothing returned is a view, so the pages read are let go at once."""
     piece = checkpoint.tensor(name)[rows]
-    if not layout.is_int8_in_w8a8(name):
+    if not W8A8.is_int8(name.removesuffix(".weight")):
         return {name: piece.clone()}
     weight, scale = quantize_rows(piece)
     if not scale.isfinite().all():

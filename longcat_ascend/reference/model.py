@@ -247,6 +247,8 @@ class Moe(Block):
         experts, weights = routing or self.router(x)
         is_identity = experts >= len(self.experts)
         total = x * (weights * is_identity).sum(dim=-1, keepdim=True)
+        if (scale := f"{self.path}.identity_scale") in self.weights.checkpoint.stored:
+            total *= self.weights.get(scale)  # `quantize` has divided x by it
         for expert in experts[~is_identity].unique().tolist():
             rows, slots = torch.where(experts == expert)
             total.index_add_(0, rows, self.experts[expert](x[rows]) * weights[rows, slots, None])

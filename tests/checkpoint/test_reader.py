@@ -125,20 +125,29 @@ def test_w8a8(quantized):
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("change", "cause"),
     [
-        {EXPERT: "FLOAT"},
-        {EXPERT: "W4A8_DYNAMIC"},
-        {"lm_head.weight": "W8A8_DYNAMIC"},
-        {"model.layers.9.mlps.0.up_proj.weight": "FLOAT"},
-        {"kv_cache_type": "C8"},
-        {"longcat_ascend_format": "2"},
+        ({EXPERT: "FLOAT"}, "is I8"),
+        ({EXPERT: "W4A8_DYNAMIC"}, "as W4A8_DYNAMIC"),
+        ({EXPERT: "W8A8"}, "as W8A8,"),
+        ({"lm_head.weight": "W8A8_DYNAMIC"}, "must be I8"),
+        ({"model.layers.9.mlps.0.up_proj.weight": "W8A8_DYNAMIC"}, "no such matrix"),
+        ({"kv_cache_type": "C8"}, "quantised KV cache"),
+        ({"group_size": 128}, "groups"),
+        ({"optional": {"quarot": {}}}, "QuaRot"),
+        ({"longcat_ascend_format": "3"}, "Upgrade"),
     ],
     ids=str,
 )
-def test_another_description_is_refused_by_name(quantized, change):
+def test_another_description_is_refused_by_name(quantized, change, cause):
     edit_json(quantized / DESCRIPTION_FILE, lambda description: description.update(change))
-    refused(quantized, DESCRIPTION_FILE, *change)
+    refused(quantized, DESCRIPTION_FILE, *change, cause)
+
+
+def test_asymmetric_weights_are_refused_when_they_are_read(quantized):
+    put_tensor(quantized, f"{EXPERT}_offset", torch.ones(32, 1))
+    with pytest.raises(UserError, match="asymmetric"):
+        Checkpoint.open(quantized).tensor(f"{EXPERT}_scale")
 
 
 @pytest.mark.parametrize(("name", "tensor"), [(EXPERT, torch.zeros(32, 96).bfloat16()), (f"{EXPERT}_scale", None)])
