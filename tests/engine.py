@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 
+from longcat_ascend.comparison import quantiles
 from longcat_ascend.emulator.settings import Settings, active
 from longcat_ascend.reference import load
 
@@ -74,7 +75,7 @@ class Engine:
         return self._process.submit(_with_llm, function, *arguments).result()
 
     def workers(self, method, *arguments):
-        """What a method of WorkerProbe returns on each card."""
+        """What a method of WorkerProbe returns on each rank."""
         return self.call(_on_workers, method, arguments)
 
     def answer(self, requests, between_steps=None):
@@ -168,12 +169,10 @@ def assert_exact(reference, answers):
 
 
 def assert_within_noise(reference, answers):
-    """No further from float32 than twice the reference in bfloat16 is. Returns both errors.
-
-    By the median, since a flipped key or expert moves single positions as far as a fault would.
-    """
+    """By `check`'s rule, against the reference's own bfloat16 noise. Returns the errors and that noise."""
     rounded = load(reference.weights.checkpoint.folder, torch.bfloat16)
     ours, noise = errors(reference, answers), errors(reference, [_as_computed_by(rounded, a) for a in answers])
+    assert quantiles.excess_of_requests(ours.split([len(answer.logprobs) for answer in answers]), noise) <= 1
     assert ours.median() <= 2 * noise.median()
     return ours, noise
 

@@ -17,7 +17,7 @@ from longcat_ascend.comparison import Judge, Measure
 _DRAFT = "mtp.layers.0"
 
 
-def compare(judge: Judge, folder: Path, answers: list[Answer], has_drafts: bool) -> Iterator[list[Finding]]:
+def compare(judge: Judge, folder: Path, answers: list[Answer], draft_steps: int) -> Iterator[list[Finding]]:
     """In the order of computation: a list for each layer, and one for what follows the layers."""
     main = _Walk(judge, folder, MAIN, answers, spare=1)  # the last token was never fed
     measures = [main.embedding()]
@@ -25,11 +25,11 @@ def compare(judge: Judge, folder: Path, answers: list[Answer], has_drafts: bool)
         yield main.findings([*measures, *main.layer(f"layers.{number}")])
         measures = []
     findings = main.findings([*main.norm("norm", "", "norm"), main.head()])
-    if has_drafts:
+    if draft_steps:
         # The last rows of a request saw drafts in place of the tokens that came.
         drafts = _Walk(judge, folder, MTP, answers, spare=1 + judge.config.mtp_steps)
         previous = Recording(folder, MAIN, drafts.lengths)["norm:output"]
-        for step in range(judge.config.mtp_steps):
+        for step in range(draft_steps):
             measures = [replace(m, aspect=f"{m.aspect} in step {step + 1}") for m in drafts.draft_step(step, previous)]
             findings += drafts.findings(measures)
             previous = drafts.x
@@ -98,7 +98,7 @@ class _Walk:
         self.x, self.hidden = self.recorded[f"{tap}:output"], self.recorded[f"{tap}:sum"]
         total = self.judge.values(block, "residual sum", self.hidden, lambda _: expected_sum, within=owner)
         return [
-            replace(total, symptom="the blocks before it are right, which points to the sum over the cards or the add"),
+            replace(total, symptom="the blocks before it are right, which points to the all-reduce or the add"),
             self.judge.values(block, "output", self.x, lambda module: module.rms_norm(name, self.hidden), within=owner),
         ]
 

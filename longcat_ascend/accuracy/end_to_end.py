@@ -1,5 +1,6 @@
 """Level 3: logprobs against the reference's, and the engine's ways of running against each other."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,14 +11,17 @@ from longcat_ascend.accuracy.expected import Expected
 from longcat_ascend.accuracy.findings import END_TO_END, Finding
 from longcat_ascend.accuracy.prompts import Prompt
 from longcat_ascend.accuracy.scores import Answer, Difference, Scores, difference
+from longcat_ascend.comparison import quantiles
 from longcat_ascend.comparison.judge import positions
 
 NEW_TOKENS = 12
-# Here errors pile up, and a near tie that falls the other way moves a token far. So quantiles are compared, each
-# only where enough tokens lie above it, and with more room than a block gets.
-_FACTOR = 4
-_FEWEST_TOKENS = {0.5: 1, 0.9: 100}
-_ROOM_FOR_ONE_REQUEST = 2  # one near tie early in a short request moves all its tokens
+GRAPHS, MTP, HOST_CACHE = "graph against eager", "MTP on against off", "host cache against prefill"
+# How each variant is run, and the counter that shows whether that took effect.
+_VARIANTS: dict[str, tuple[dict[str, bool], str]] = {
+    GRAPHS: ({"graphs": False}, "replays"),
+    MTP: ({"drafts": False}, "drafts"),
+    HOST_CACHE: ({"from_host": True}, "host hits"),
+}
 
 
 @dataclass
@@ -25,28 +29,40 @@ class Runs:
     """What an engine or a server answered."""
 
     main: list[Answer]
-    tokens_per_step: float | None  # with MTP
+    counts: dict[str, float]  # of drafts, replays and so on, in the main run
     variants: dict[str, list[Answer]] = field(default_factory=dict)
     prefills: dict[tuple[int, ...], Scores] = field(default_factory=dict)  # of each answer, fed again as a prompt
+    dead_switches: dict[str, str] = field(default_factory=dict)  # variants that ran as the main run did
+
+    @property
+    def tokens_per_step(self) -> float | None:
+        return 1 + self.counts["accepted"] / self.counts["drafts"] if self.counts["drafts"] else None
 
     def against_prefill(self, answer: Answer, start: int) -> tuple[Scores, Scores]:
         return answer.generated[start:], self.prefills[tuple(answer.tokens)][len(answer.prompt) - 1 + start :]
 
 
 def main_run(client: Any, prompts: list[Prompt], **how: Any) -> Runs:
-    before = client.drafts()
-    answers = client.complete([prompt.tokens for prompt in prompts], NEW_TOKENS, True, **how)
-    proposals, accepted = (after - earlier for after, earlier in zip(client.drafts(), before, strict=True))
-    return Runs(answers, 1 + accepted / proposals if proposals > 0 else None)
+    return Runs(*_counted(client, [prompt.tokens for prompt in prompts], True, **how))
 
 
-def run_again(client: Any, runs: Runs, graphs: bool = False, mtp: bool = False) -> None:
-    """Without graphs and without drafts, for an engine that has them; then every answer as one prefill."""
-    prompts = [answer.prompt for answer in runs.main]
-    if graphs:
-        runs.variants["graph against eager"] = client.complete(prompts, NEW_TOKENS, False, graphs=False)
-    if mtp:
-        runs.variants["MTP on against off"] = client.complete(prompts, NEW_TOKENS, False, drafts=False)
+def _counted(client: Any, prompts: list[list[int]], score: bool, **how: Any) -> tuple[list[Answer], dict[str, float]]:
+    before = client.counters()
+    answers = client.complete(prompts, NEW_TOKENS, score, **how)
+    return answers, {name: count - before[name] for name, count in client.counters().items()}
+
+
+def run_again(client: Any, runs: Runs, variants: Iterable[str] = ()) -> None:
+    """In each of the other ways; then every answer as one prefill."""
+    for name in variants:
+        how, counter = _VARIANTS[name]
+        runs.variants[name], counts = _counted(client, [answer.prompt for answer in runs.main], False, **how)
+        # Not "none": vLLM counts the padding of a one-token prompt as drafts.
+        fewer, more = (runs.counts, counts) if name == HOST_CACHE else (counts, runs.counts)
+        if not 4 * fewer[counter] < more[counter]:
+            runs.dead_switches[name] = (
+                f"{runs.counts[counter]:g} {counter} in one run and {counts[counter]:g} in the other"
+            )
     distinct = dict.fromkeys(tuple(answer.tokens) for run in (runs.main, *runs.variants.values()) for answer in run)
     runs.prefills = {tuple(again.prompt): again.prefilled for again in client.complete([*map(list, distinct)], 1, True)}
 
@@ -56,7 +72,9 @@ def compare(runs: Runs, expected: Expected, topk: int, least_noise: float) -> li
     lengths = [len(answer.prompt) - 1 for answer in runs.main]
     is_sparse = positions(lengths) >= topk
     found = difference(Scores.joined(answer.prefilled for answer in runs.main), expected.exact)
-    excess = {rows: _excess(found.errors[is_sparse == rows], noise[is_sparse == rows]) for rows in (False, True)}
+    excess = {
+        rows: quantiles.excess(found.errors[is_sparse == rows], noise[is_sparse == rows]) for rows in (False, True)
+    }
     where = "from the first positions on" if excess[False] > 1 else f"only from position {topk} on"
     cause = f"{where}; if the weights are the right ones, `check --level blocks` names the block"
     findings = [_finding("prefill against the reference", found, noise, max(excess.values()), cause, lengths)]
@@ -68,9 +86,11 @@ def compare(runs: Runs, expected: Expected, topk: int, least_noise: float) -> li
         comparisons[name] = [_between(runs, *pair) for pair in zip(runs.main, answers, strict=True)]
     for name, by_request in comparisons.items():
         found = Difference(*map(torch.cat, zip(*by_request, strict=True)))
-        worst_request = max(_excess(request.errors, noise) for request in by_request) / _ROOM_FOR_ONE_REQUEST
+        worst = quantiles.excess_of_requests([request.errors for request in by_request], noise)
         cause = "the same tokens get other logprobs; `check --level blocks` may name the block"
-        findings.append(_finding(name, found, noise, max(_excess(found.errors, noise), worst_request), cause))
+        if counts := runs.dead_switches.get(name):
+            worst, cause = torch.inf, f"the switch took no effect, so this proves nothing: there were {counts}"
+        findings.append(_finding(name, found, noise, worst, cause))
     return findings
 
 
@@ -81,14 +101,6 @@ def _between(runs: Runs, one: Answer, other: Answer) -> Difference:
     in_step = one.generated[1:parted], other.generated[1:parted]
     sides = zip(in_step, runs.against_prefill(one, parted), runs.against_prefill(other, parted), strict=True)
     return difference(*map(Scores.joined, sides))
-
-
-def _excess(errors: Tensor, noise: Tensor) -> float:
-    if errors.isinf().any():
-        return torch.inf
-    shares = [share for share, fewest in _FEWEST_TOKENS.items() if len(errors) >= fewest]
-    ratios = [errors.quantile(share) / noise.quantile(share) for share in shares]
-    return float(max(ratios)) / _FACTOR
 
 
 def _finding(

@@ -21,10 +21,10 @@ _LOG_LINES = 30
 class Engine:
     """Each method of `Driver` is called through `call`."""
 
-    def __init__(self, log: Path) -> None:
+    def __init__(self, log: Path, variables: dict[str, str]) -> None:
         self.log = log
         log.touch()
-        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare_child, (log,))
+        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare_child, (log, variables))
         self.process = psutil.Process(self.pool.submit(os.getpid).result())
 
     def call(self, method: str | Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -43,14 +43,14 @@ class Engine:
     def complete(self, prompts: list[list[int]], count: int, score_prompts: bool, **how: Any) -> list[Answer]:
         return self.call("complete", prompts, count, score_prompts, **how)
 
-    def drafts(self) -> tuple[float, float]:
-        return self.call("drafts")
+    def counters(self) -> dict[str, float]:
+        return self.call("counters")
 
 
 @contextlib.contextmanager
-def opened(log: Path) -> Iterator[Engine]:
+def opened(log: Path, variables: dict[str, str] | None = None) -> Iterator[Engine]:
     """No worker outlives this, whatever state the device is in."""
-    engine = Engine(log)
+    engine = Engine(log, variables or {})
     try:
         yield engine
         engine.call("stop")
@@ -69,18 +69,19 @@ def _kill_with_children(parent: psutil.Process) -> None:
 
 
 def _end_with(parent: Any) -> None:
-    """A check that is killed must not leave an engine behind on the cards."""
+    """A check that is killed must not leave an engine behind on the devices."""
     parent.join()
     _kill_with_children(psutil.Process())
 
 
-def _prepare_child(log: Path) -> None:
+def _prepare_child(log: Path, variables: dict[str, str]) -> None:
     threading.Thread(target=_end_with, args=(multiprocessing.parent_process(),), daemon=True).start()
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     # The driver needs the scheduler in its own process, and workers must not inherit a device that is in use.
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_WORKER_MULTIPROC_METHOD="spawn", VLLM_NO_USAGE_STATS="1")
+    os.environ.update(variables)
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
 
 

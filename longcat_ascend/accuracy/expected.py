@@ -111,14 +111,14 @@ def read(path: Path, belongs_to: dict[str, str]) -> Expected:
     return Expected(*(Scores(tensors[f"{side}.tokens"], tensors[f"{side}.logprobs"]) for side in Expected._fields))
 
 
-def _header(path: Path, cure: str) -> dict[str, str]:
+def _header(path: Path, fix: str) -> dict[str, str]:
     try:
         with safe_open(path, "pt") as file:
             header = file.metadata() or {}
     except (SafetensorError, OSError) as error:
-        raise UserError(f"{path} is not a saved reference, or not a whole one ({error}). {cure}.") from error
+        raise UserError(f"{path} is not a saved reference, or not a whole one ({error}). {fix}.") from error
     if _FORMAT_KEY not in header:
-        raise UserError(f"{path} is not a saved reference. {cure}.")
+        raise UserError(f"{path} is not a saved reference. {fix}.")
     return header
 
 

@@ -1,4 +1,4 @@
-"""Level 1: the start-up guard's trials on every path and in every precision, with each fused op in them shadowed."""
+"""Level 1: the self-test's trials with each fallback and in every precision, with each fused op in them shadowed."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -28,20 +28,20 @@ def try_ops(options: dict[str, Any], config: LongcatConfig, chosen: Precision) -
     torch_npu.npu.set_device(0)
     torch_npu.npu.config.allow_internal_format = True  # as vllm-ascend's workers do
     enable_custom_op()
-    device, cards = torch.device("npu", 0), options["tensor_parallel_size"]
-    setup = TrialSetup(config, device, chosen, KernelOptions.fastest(config, cards), cards, thorough=True)
+    device, ranks = torch.device("npu", 0), options["tensor_parallel_size"]
+    setup = TrialSetup(config, device, chosen, KernelOptions.fastest(config, ranks), ranks, thorough=True)
     findings: dict[tuple[str, bool], Finding] = {}
     with set_current_vllm_config(vllm_config):
         for precision in dict.fromkeys([chosen, Precision(chosen.dtype), Precision(chosen.dtype, W8A8, True, True)]):
             for trial in EVERY:
-                for found in _on_every_path(trial, replace(setup, precision=precision), precision == chosen):
+                for found in _with_each_fallback(trial, replace(setup, precision=precision), precision == chosen):
                     key = found.aspect, found.in_use
                     findings[key] = max(findings.get(key, found), found, key=lambda finding: finding.excess)
     torch_npu.npu.empty_cache()
     return [found for found in findings.values() if found.in_use or (found.aspect, True) not in findings]
 
 
-def _on_every_path(trial: Trial, setup: TrialSetup, is_chosen: bool) -> Iterator[Finding]:
+def _with_each_fallback(trial: Trial, setup: TrialSetup, is_chosen: bool) -> Iterator[Finding]:
     tried = []
     for kernels in trial.alternatives(setup.kernels):
         with Shadow(trial.block, setup.precision) as shadow:
@@ -49,18 +49,18 @@ def _on_every_path(trial: Trial, setup: TrialSetup, is_chosen: bool) -> Iterator
         tried.append((kernels, outcome, shadow.measures))
     sound = (kernels for kernels, outcome, ops in tried if not outcome.fault and all(op.excess() <= 1 for op in ops))
     way_out = next((switches(setup.kernels, kernels) for kernels in sound), None)
-    cure = {None: "; no other path avoids it", "": ""}.get(way_out, f"; set {way_out}")
+    fix = {None: "; no fallback avoids it", "": ""}.get(way_out, f"; set {way_out}")
     for kernels, (measures, fault), ops in tried:
         in_use, switched = is_chosen and kernels == setup.kernels, switches(setup.kernels, kernels)
         for op in ops:
             symptom = f" ({op.symptom})" if op.symptom else ""
-            yield _finding(op, f"{op.aspect} differs from its CPU definition{symptom}{cure}", in_use)
+            yield _finding(op, f"{op.aspect} differs from its CPU definition{symptom}{fix}", in_use)
         name = f"trial of {trial.name} ({'; '.join(filter(None, (str(setup.precision), switched)))})"
         if measures:
-            yield _finding(replace(max(measures, key=Measure.excess), aspect=name), fault + cure, in_use)
+            yield _finding(replace(max(measures, key=Measure.excess), aspect=name), fault + fix, in_use)
         elif fault:
             yield Finding(
-                OPS, trial.block, name, torch.inf, torch.inf, setup.precision.least_noise, fault + cure, in_use
+                OPS, trial.block, name, torch.inf, torch.inf, setup.precision.least_noise, fault + fix, in_use
             )
 
 

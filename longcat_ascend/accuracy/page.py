@@ -16,7 +16,7 @@ _MOST_POINTS = 600
 
 
 @dataclass(frozen=True)
-class Point:
+class ChartPoint:
     error: float
     noise: float
     label: str
@@ -29,7 +29,7 @@ class Chart:
 
     title: str
     caption: str
-    points: list[Point]
+    points: list[ChartPoint]
     marks: list[tuple[float, str]]  # where a section starts, from 0 to 1, and its name
 
     @property
@@ -62,7 +62,7 @@ def _by_layer(findings: list[Finding]) -> Chart:
     sections = [(name, len(list(members))) for name, members in groupby(findings, section)]
     starts = accumulate((count for _, count in sections), initial=0)
     marks = [(start / len(findings), name) for start, (name, _) in zip(starts, sections, strict=False) if name]
-    points = [Point(f.error, f.noise, f"{f.block}, {f.aspect}", not f.passed) for f in findings]
+    points = [ChartPoint(f.error, f.noise, f"{f.block}, {f.aspect}", not f.passed) for f in findings]
     return Chart("Error by layer", "One dot for each result of each block, in the order of computation.", points, marks)
 
 
@@ -79,7 +79,7 @@ def _by_position(report: Report, finding: Finding) -> Chart:
     for start in range(0, len(errors), run):
         worst = start + int(errors[start : start + run].argmax())
         error, floor = float(errors[worst]), float(noise[start : start + run].max())
-        points.append(Point(error, floor, labels[worst], not finding.passed and error > max(limit, floor)))
+        points.append(ChartPoint(error, floor, labels[worst], not finding.passed and error > max(limit, floor)))
     caption = "The prompts end to end, numbered as below." + (
         f" A dot is the worst of {run} tokens." if run > 1 else ""
     )

@@ -12,8 +12,8 @@ _SUSPECTS = {
     "embedding": "the n-gram hash, tables or projections",
     "self_attn": "its weights, rope, the LoRA scales or the cache",
     "indexer": "its head weights, its rope or its cache",
-    "mlps": "its weights, or their split over the cards",
-    "mlp": "its weights, or their split over the cards (in the MoE, also the identity experts' term)",
+    "mlps": "its weights, or their split over the ranks",
+    "mlp": "its weights, or their split over the ranks (in the MoE, also the identity experts' term)",
     "eh_proj": "its weights, or the tokens that the step is handed",
 }
 

@@ -15,7 +15,7 @@ ENGLISH, CHINESE, QUESTION = "English", "Chinese", "question"
 QUESTION_TEXT = "Question: What is the capital of France?\nAnswer:"
 MOST_PROMPTS, MOST_TOKENS, _MOST_BYTES = 32, 8192, 1 << 20
 _RUN = 16  # tokens of text that the long prompt keeps together
-_FORMS = 'A line must be a JSON string, a list of token ids, or an object with "prompt", "text" or "prompt_token_ids"'
+_FORMS = 'A prompt must be a JSON string, a list of token ids, or an object with "prompt", "text" or "prompt_token_ids"'
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def built_in(config: LongcatConfig, tokenizer: Tokenizer | None) -> list[Prompt]
 
 
 def read_file(path: Path, config: LongcatConfig, tokenizer: Tokenizer | None) -> list[Prompt]:
-    """One prompt a line: JSON Lines if the name ends in .jsonl, .ndjson or .json, else plain text."""
+    """JSON Lines or a JSON array if the name ends in .jsonl, .ndjson or .json, else text with one prompt a line."""
     with path.open("rb") as file:
         content = file.read(_MOST_BYTES + 1)
     if len(content) > _MOST_BYTES:
@@ -66,31 +66,36 @@ def read_file(path: Path, config: LongcatConfig, tokenizer: Tokenizer | None) ->
         raise UserError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from error
     if "\0" in text:
         raise UserError(f"{path} holds NUL bytes, as UTF-16 does. Save it as UTF-8.")
-    lines = [(n, line.strip()) for n, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)]
-    lines = [(number, line) for number, line in lines if line]
-    if not 1 <= len(lines) <= MOST_PROMPTS:
-        raise UserError(f"{path} has {len(lines):,} lines of text. Give 1 to {MOST_PROMPTS} prompts, one on each line.")
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    prompts = []
-    for number, line in lines:
-        name = f"{path.name}, line {number}"
-        prompts.append(_prompt(name, _parsed(name, line) if is_json else line, tokenizer))
+    entries = _entries(path, text.replace("\r\n", "\n").replace("\r", "\n"))
+    if not 1 <= len(entries) <= MOST_PROMPTS:
+        raise UserError(f"{path} has {len(entries):,} entries. Give 1 to {MOST_PROMPTS} prompts, one on each line.")
+    prompts = [_prompt(f"{path.name}, {place}", value, tokenizer) for place, value in entries.items()]
     if (total := sum(len(prompt.tokens) for prompt in prompts)) > MOST_TOKENS:
         raise UserError(f"{path} holds {total:,} tokens. Keep to {MOST_TOKENS:,} in all.")
     return _checked(prompts, config)
 
 
-def _parsed(name: str, line: str) -> Any:
-    try:
-        value = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{name} is not valid JSON ({error}). {_FORMS}.") from error
-    if isinstance(value, dict):
-        return next((value[key] for key in ("prompt_token_ids", "prompt", "text") if value.get(key)), None)
-    return value
+def _entries(path: Path, text: str) -> dict[str, Any]:
+    lines = {f"line {number}": line.strip() for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
+        return lines
+    entries, decoder, rest = dict[str, Any](), json.JSONDecoder(), text.lstrip()
+    while rest and len(entries) <= MOST_PROMPTS:  # JSON values one after another, on any number of lines
+        line = text.count("\n", 0, len(text) - len(rest)) + 1
+        try:
+            value, end = decoder.raw_decode(text, len(text) - len(rest))
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{path.name}, line {line} is not valid JSON ({error}). {_FORMS}.") from error
+        is_array = isinstance(value, list) and any(isinstance(item, (str, list, dict)) for item in value)
+        for item in value if is_array else [value]:
+            entries[f"prompt {len(entries) + 1}" if is_array or f"line {line}" in entries else f"line {line}"] = item
+        rest = text[end:].lstrip()
+    return entries
 
 
 def _prompt(name: str, value: Any, tokenizer: Tokenizer | None) -> Prompt:
+    if isinstance(value, dict):
+        value = next((value[key] for key in ("prompt_token_ids", "prompt", "text") if value.get(key)), None)
     if isinstance(value, list) and all(type(token) is int for token in value):
         return Prompt(name, value)
     if not isinstance(value, str):

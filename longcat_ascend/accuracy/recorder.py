@@ -16,6 +16,7 @@ from vllm.distributed import get_tp_group
 from vllm_ascend.worker.worker import NPUWorker
 
 from longcat_ascend.accuracy.recording import MAIN, MTP
+from longcat_ascend.patches import check_switches
 
 
 class Taps:
@@ -60,7 +61,7 @@ class Taps:
         self.buffers[name][: len(rows)].copy_(rows)
 
     def read(self, count: int) -> dict[str, Tensor]:
-        """Every card must call this. The sums take the CPU's route, so that a faulty collective does not blur them."""
+        """Every rank must call this. The sums take the CPU's route, so that a faulty collective does not blur them."""
         found = {name: buffer[:count].cpu() for name, buffer in self.buffers.items()}
         if get_tp_group().world_size > 1:
             for name in sorted(self.partial_sums):
@@ -72,7 +73,7 @@ class Taps:
 
 class RecordingWorker(NPUWorker):
     folder: str | None = None
-    steps = 0
+    steps = replays = 0
 
     def load_model(self) -> None:
         super().load_model()
@@ -81,14 +82,15 @@ class RecordingWorker(NPUWorker):
         if runner.speculator:
             self.taps[MTP] = Taps(runner.speculator.model.model, max_tokens)
 
-    def chosen_paths(self) -> dict[str, bool]:
+    def chosen_kernels(self) -> dict[str, bool]:
         return dataclasses.asdict(self.model_runner.model.kernels)
 
     def set_up_run(self, folder: str | None, graphs: bool) -> None:
         self.folder = folder
-        for owner in (self.model_runner, self.model_runner.speculator):
-            if manager := getattr(owner, "cudagraph_manager", None):
-                manager._graphs_captured = graphs and bool(manager.graphs)  # with none, it dispatches eagerly
+        check_switches.use_graphs(self.model_runner, graphs)
+
+    def replayed_steps(self) -> int:
+        return self.replays
 
     def execute_model(self, *arguments: Any, **named: Any) -> Any:
         for taps in self.taps.values():
@@ -98,6 +100,7 @@ class RecordingWorker(NPUWorker):
     def sample_tokens(self, grammar_output: Any) -> Any:
         state = self.model_runner.execute_model_state
         output = super().sample_tokens(grammar_output)  # the MTP head runs in here
+        self.replays += bool(state) and not self.taps[MAIN].ran_eagerly
         if self.folder and state:
             self.steps += 1
             for part in self.taps:

@@ -15,6 +15,7 @@ class Report:
     topk: int
     findings: list[Finding] = field(default_factory=list)
     plausibility: dict[str, Any] | None = None
+    tokens_per_step: float | None = None
     notes: list[str] = field(default_factory=list)
 
     def add_about(self, facts: dict[str, Any]) -> None:
@@ -31,17 +32,28 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        return self.first is None
+        return self.first is None and not self.doubts
+
+    @property
+    def doubts(self) -> list[str]:
+        return self.plausibility["doubts"] if self.plausibility else []
+
+    def _headline(self) -> str:
+        if first := self.first:
+            return f"DIFFERS: first at {first.block}, in its {first.aspect}."
+        if self.doubts:
+            return "FAILS: the CPU reference gives the same results, but they are not those of a trained model."
+        return "AGREES with the CPU reference."
 
     def verdict(self) -> list[str]:
         about, first = self.about, self.first
         machine = {True: " (emulated)", False: "", None: " (not known whether emulated)"}[about["emulated"]]
         count = f"{about['devices']} x " if "devices" in about else ""
-        paths_off = ", ".join(name for name, is_on in about.get("paths", {}).items() if not is_on)
+        fallbacks = ", ".join(name for name, is_on in about.get("paths", {}).items() if not is_on)
         lines = [
-            f"DIFFERS: first at {first.block}, in its {first.aspect}." if first else "AGREES with the CPU reference.",
+            self._headline(),
             *([f"Likely cause: {first.cause}."] if first else []),
-            f"{count}{about['device']}{machine}; {about['precision']}" + (paths_off and f"; without {paths_off}"),
+            f"{count}{about['device']}{machine}; {about['precision']}" + (fallbacks and f"; without {fallbacks}"),
             ", ".join(f"{name} {version}" for name, version in about["versions"].items() if version),
             *(self._summary(level) for level in LEVELS if self.at(level)),
         ]
@@ -61,7 +73,7 @@ class Report:
         if failed := sum(not finding.passed for finding in findings):
             return f"{level}: {failed} of {len(findings)} comparisons fail"
         closest = max(finding.excess for finding in findings)
-        return f"{level}: all {len(findings)} comparisons pass; the closest uses {closest:.0%} of its allowance"
+        return f"{level}: all {len(findings)} comparisons pass; the closest uses {closest:.0%} of its tolerance"
 
     def _plausibility(self) -> list[str]:
         if not (found := self.plausibility):
@@ -69,7 +81,12 @@ class Report:
         perplexities = ", ".join(f"{value:.3g} in {name}" for name, value in found["perplexity"].items())
         drafts = f"; {steps:.2f} tokens a step with MTP" if (steps := found["mtp_tokens_per_step"]) else ""
         doubts = [f"IMPLAUSIBLE for a trained model: {'; '.join(found['doubts'])}."] if found["doubts"] else []
-        return [f"Perplexity {perplexities}{drafts}", f"{found['question']!r} -> {found['sample_answer']!r}", *doubts]
+        return [
+            f"Perplexity {perplexities}{drafts}",
+            f"{found['question']!r} -> {found['sample_answer']!r}",
+            *doubts,
+            *found["other_readings"],
+        ]
 
     def as_json(self) -> str:
         first, shown = self.first, ("level", "block", "aspect", "passed", "in_use", "excess", "error", "noise", "cause")
@@ -80,6 +97,7 @@ class Report:
             **self.about,
             "prompts": [{"name": prompt.name, "tokens": len(prompt.tokens)} for prompt in self.prompts],
             "plausibility": self.plausibility,
+            "mtp_tokens_per_step": self.tokens_per_step,
             "notes": self.notes,
             "findings": [{key: getattr(f, key) for key in shown} | f.figures for f in self.findings],
         }

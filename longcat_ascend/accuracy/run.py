@@ -10,24 +10,30 @@ from tqdm import tqdm
 
 from longcat_ascend import versions
 from longcat_ascend.accuracy import blocks, end_to_end, engine, expected, plausibility, prompts
-from longcat_ascend.accuracy.end_to_end import NEW_TOKENS, Runs
+from longcat_ascend.accuracy.end_to_end import GRAPHS, HOST_CACHE, MTP, NEW_TOKENS, Runs
+from longcat_ascend.accuracy.engine_options import engine_options
 from longcat_ascend.accuracy.findings import BLOCKS, END_TO_END, LEVELS, OPS
 from longcat_ascend.accuracy.report import Report
-from longcat_ascend.accuracy.server import Server
-from longcat_ascend.accuracy.settings import Settings
+from longcat_ascend.accuracy.server import ServerClient
 from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.checkpoint.files import CONFIG_FILE, read_json
 from longcat_ascend.checkpoint.layout import tensor_shapes
 from longcat_ascend.checkpoint.presets import PUBLISHED
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.checkpoint.synthetic import write_random
-from longcat_ascend.comparison import Judge
+from longcat_ascend.comparison import Judge, Precision
 from longcat_ascend.errors import UserError
+from longcat_ascend.spec.engine import EngineSpec
+from longcat_ascend.spec.limits import PAGE
+
+_TOY_KEY = "longcat_ascend_toy"
 
 
 @dataclass(frozen=True)
-class Request:
+class CheckRequest:
     checkpoint: str | None  # None for a generated one
-    settings: Settings
+    engine: EngineSpec
+    ranks: int | None = None  # None for as many devices as the model can use
     levels: tuple[str, ...] = LEVELS
     reference: str | None = None  # another checkpoint, or a saved reference
     prompts: Path | None = None
@@ -35,7 +41,7 @@ class Request:
     log: Path | None = None
 
 
-def check(request: Request) -> Report:
+def check(request: CheckRequest) -> Report:
     with tempfile.TemporaryDirectory(prefix="longcat-check-") as scratch, _progress() as progress:
         job = _Check(request, Path(scratch), progress)
         runs = job.ask_server(request.url) if request.url else job.ask_engine()
@@ -44,7 +50,7 @@ def check(request: Request) -> Report:
         return job.report
 
 
-def save_reference(request: Request, path: Path) -> None:
+def save_reference(request: CheckRequest, path: Path) -> None:
     """Needs no NPU."""
     expected.refuse_as_destination(path)
     with tempfile.TemporaryDirectory(prefix="longcat-check-") as scratch, _progress() as progress:
@@ -61,15 +67,13 @@ def _progress() -> tqdm:
 
 
 class _Check:
-    def __init__(self, request: Request, scratch: Path, progress: tqdm) -> None:
+    def __init__(self, request: CheckRequest, scratch: Path, progress: tqdm) -> None:
         """Reads every input, so that a bad one is refused before the slow work."""
         self.request, self.scratch, self.progress = request, scratch, progress
-        heads = 8 if (request.settings.cards or 0) <= 8 else 32  # a card takes at least one
-        self.checkpoint = Checkpoint.open(
-            request.checkpoint or write_random(scratch / "generated", num_attention_heads=heads)
-        )
+        self.checkpoint = Checkpoint.open(request.checkpoint or _generate(scratch / "generated", request))
         self.config = config = self.checkpoint.config
-        self.precision = replace(request.settings.precision, weight_format=self.checkpoint.weight_format)
+        self.engine = replace(request.engine, weight_format=self.checkpoint.weight_format)
+        self.precision = Precision.of(self.engine)
         self.tokenizer = prompts.read_tokenizer(self.checkpoint.folder)
         self.prompts = prompts.built_in(config, self.tokenizer)
         if request.prompts:
@@ -102,20 +106,20 @@ class _Check:
     def ask_server(self, url: str) -> Runs:
         self.progress.reset(self.config.num_layers + 3)
         self.stage("asking the server")
-        server = Server(url, self.longest)
+        server = ServerClient(url, self.longest)
         self.report.add_about(server.describe())
         runs = end_to_end.main_run(server, self.prompts)
         end_to_end.run_again(server, runs)
         return runs
 
     def ask_engine(self) -> Runs | None:
-        settings, levels = replace(self.request.settings, precision=self.precision), self.request.levels
+        levels = self.request.levels
         self.progress.reset(3 if levels == (OPS,) else self.config.num_layers + 4 + len(levels))
         self.stage("opening the device")
-        with engine.opened(self.request.log or self.scratch / "engine.log") as device:
-            self.report.add_about(device.call("describe", self.config, settings.cards, settings.expert_parallel))
-            settings = replace(settings, cards=self.report.about["devices"])
-            options = settings.vllm_options(self.checkpoint.folder, self.config, self.longest)
+        with engine.opened(self.request.log or self.scratch / "engine.log", self.engine.environment()) as device:
+            self.report.add_about(device.call("describe", self.config, self.engine, self.request.ranks))
+            self.engine = replace(self.engine, tensor_parallel_size=self.report.about["devices"])
+            options = engine_options(self.engine, self.checkpoint.folder, self.config, self.longest)
             if OPS in levels:
                 self.stage("ops")
                 sizes = self.config if self.request.checkpoint else LongcatConfig.from_dict(PUBLISHED)
@@ -134,15 +138,22 @@ class _Check:
             runs = end_to_end.main_run(device, self.prompts, record_in=self.scratch if BLOCKS in levels else None)
             if END_TO_END in levels:
                 self.stage("running them in other ways")
-                end_to_end.run_again(device, runs, settings.graphs, settings.mtp)
+                end_to_end.run_again(device, runs, self.variants())
             return runs
+
+    def variants(self) -> list[str]:
+        engine, kernels = self.engine, self.report.about["paths"]
+        has_graphs = not engine.enforce_eager and (engine.ranks == 1 or kernels["graph_collectives"])
+        wanted = {GRAPHS: has_graphs, MTP: engine.draft_tokens, HOST_CACHE: engine.kv_offloading_size}
+        return [name for name, is_wanted in wanted.items() if is_wanted]
 
     def compare(self, runs: Runs) -> None:
         levels, report = (END_TO_END,) if self.request.url else self.request.levels, self.report
         reference = expected.ReferencePass(self.judge, self.prompts)
         logprobs = reference.layers() if END_TO_END in levels and not self.saved else ()
-        mtp = self.request.settings.mtp
-        layers = blocks.compare(self.judge, self.scratch, runs.main, mtp) if BLOCKS in levels else ()
+        layers = (
+            blocks.compare(self.judge, self.scratch, runs.main, self.engine.draft_tokens) if BLOCKS in levels else ()
+        )
         self.stage("the reference, on the CPU")
         for findings, _ in itertools.zip_longest(layers, logprobs):
             report.findings += findings or []
@@ -150,5 +161,20 @@ class _Check:
         if END_TO_END in levels:
             config, least_noise = self.config, self.precision.least_noise
             report.findings += end_to_end.compare(runs, self.saved or reference.result, config.index_topk, least_noise)
-            if self.tokenizer:
-                report.plausibility = plausibility.assess(self.tokenizer, self.prompts, runs, config.eos_token_id)
+            report.tokens_per_step = runs.tokens_per_step
+            self.judge_text(runs)
+
+    def judge_text(self, runs: Runs) -> None:
+        if read_json(self.checkpoint.folder / CONFIG_FILE).get(_TOY_KEY):
+            self.report.notes.append("This is the toy, whose weights are random, so its text was not judged.")
+        elif self.tokenizer:
+            self.report.plausibility = plausibility.assess(self.tokenizer, self.prompts, runs, self.judge.exact.weights)
+        elif self.request.checkpoint:
+            self.report.notes.append("The checkpoint has no tokenizer.json, so its text was not judged.")
+
+
+def _generate(folder: Path, request: CheckRequest) -> Path:
+    """Each rank gets a head, and the long prompt fills a page on each rank that shares the KV cache."""
+    block = PAGE * request.engine.decode_context_parallel_size
+    heads = 8 if (request.ranks or request.engine.decode_context_parallel_size) <= 8 else 32
+    return write_random(folder, num_attention_heads=heads, index_topk=min(block, PUBLISHED["index_topk"]))

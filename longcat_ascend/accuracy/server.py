@@ -13,7 +13,7 @@ from longcat_ascend.host.local_server import session
 _SECONDS = (10, 900)  # to connect, and to answer
 
 
-class Server:
+class ServerClient:
     def __init__(self, url: str, longest: int) -> None:
         """Fails at once if the server is not there, or cannot take `longest` tokens."""
         if not re.match(r"https?://[^/@\s]+(/|$)", url):
@@ -49,14 +49,13 @@ class Server:
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise UserError(f"{self.url} did not answer as vLLM does ({error!r}). Check the address.") from error
 
-    def drafts(self) -> tuple[float, float]:
-        """Proposals, and the draft tokens accepted, so far. Zeros without MTP, or where /metrics is closed."""
+    def counters(self) -> dict[str, float]:
+        """Steps with drafts, and the draft tokens accepted, so far. Zeros without MTP, or where /metrics is closed."""
         metrics = self._optional("/metrics")
-        proposals, accepted = (
-            sum(map(float, re.findall(rf"^vllm:spec_decode_num_{name}_total\S* (\S+)$", metrics, re.MULTILINE)))
-            for name in ("drafts", "accepted_tokens")
-        )
-        return proposals, accepted
+        return {
+            key: sum(map(float, re.findall(rf"^vllm:spec_decode_num_{name}_total\S* (\S+)$", metrics, re.MULTILINE)))
+            for key, name in (("drafts", "drafts"), ("accepted", "accepted_tokens"))
+        }
 
     def describe(self) -> dict[str, Any]:
         """A server does not say what it runs on."""

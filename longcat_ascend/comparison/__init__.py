@@ -1,6 +1,6 @@
 """Whether a block's result on the device differs from the reference's by more than rounding explains.
 
-The start-up guard and `check` share this. It runs on the CPU alone.
+The self-test and `check` share this. It runs on the CPU alone.
 """
 
 from longcat_ascend.comparison.judge import Judge

@@ -21,7 +21,7 @@ class Measure:
     overlap: float | None = None  # for a choice: the share of the reference's that the device made too
 
     def excess(self, rows: Tensor | slice = slice(None)) -> float:
-        """How much of the allowance these tokens use up. Above 1, they fail."""
+        """How much of the tolerance these tokens use up. Above 1, they fail."""
         errors, noise = self.errors[rows], self.noise[rows]
         worst = float(errors.max() / (WORST_FACTOR * self.noise.max())) if len(errors) else 0.0
         if len(errors) < _FEWEST_FOR_A_MEAN:

@@ -25,7 +25,6 @@ class KernelOptions:
     grouped_experts: bool = True  # sort rows by expert for grouped matmuls, or run every expert on every token
     grouped_swiglu: bool = True  # the experts' SwiGLU skips the rows that no local expert took
     fused_quant: bool = True  # in W8A8, a norm or the experts' SwiGLU also quantises its result
-    sequence_parallel: bool = True  # in large steps, each rank keeps only its own tokens between blocks
     local_argmax: bool = True  # drafts are picked from each rank's part of the vocabulary, or from gathered logits
     graph_collectives: bool = True  # graphs hold the collectives, or an engine of several ranks runs without graphs
     draft_kernels: bool = True  # vLLM's Triton kernels prepare the drafter's inputs, or plain torch does
@@ -41,7 +40,6 @@ class KernelOptions:
             float32_gates=True,
             second_stream=True,
             split_tokens=ranks > 1 and config.num_attention_heads in (2, 4, 8, 16, 32, 64),  # all on one rank
-            sequence_parallel=ranks > 1,
         )
         chosen = {}
         for field in fields(cls):

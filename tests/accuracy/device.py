@@ -2,16 +2,16 @@
 
 import contextlib
 
-from longcat_ascend.accuracy.settings import Settings
+from longcat_ascend.accuracy import engine_options as options
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.synthetic import preset_config, write_sparse
-from longcat_ascend.comparison import Precision
+from longcat_ascend.spec.engine import EngineSpec
 
 SMALL = LongcatConfig.from_dict(preset_config("small"))
 
 
 def engine_options(folder):
-    return Settings(Precision(), cards=1).vllm_options(write_sparse(folder, preset_config("small")), SMALL, 200)
+    return options.engine_options(EngineSpec(draft_tokens=3), write_sparse(folder, preset_config("small")), SMALL, 200)
 
 
 @contextlib.contextmanager

@@ -196,14 +196,15 @@ def test_saving_loses_nothing(check, tiny, saved, tmp_path, monkeypatch):
     assert {path.name for path in tmp_path.iterdir()} == {"notes", "saved"}
 
 
-def test_random_weights_agree_but_are_implausible_and_prompt_text_stays_text(check, tiny, tmp_path):
+def test_random_weights_fail_as_implausible_and_prompt_text_stays_text(check, tiny, tmp_path):
     folder, text = shutil.copytree(tiny, tmp_path / "<i>"), '</td><script>alert("{{ 1 }}")</script>'
     write_tokenizer(folder, 512)
     (tmp_path / "<b>.txt").write_text(f"{text}\na\n")
     with serving(folder) as url:
         status, verdict = check(folder, "--url", url, "--prompts", tmp_path / "<b>.txt", "--html", tmp_path / "page")
-    assert status == 0
+    assert (status, "AGREES" in verdict, "DIFFERS" in verdict) == (1, False, False)
     assert "IMPLAUSIBLE for a trained model: the English perplexity" in verdict
+    assert "if the word embedding is not divided" in verdict
     parser, tags, data = HTMLParser(), set(), []
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), data.append
     parser.feed((tmp_path / "page").read_text("utf-8"))
@@ -214,8 +215,9 @@ def test_random_weights_agree_but_are_implausible_and_prompt_text_stays_text(che
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["-tp", "0"], "Give 1 to 64"),
+        (["-tp", "0"], "up to 64"),
         (["--url", "localhost"], "http://HOST:PORT"),
+        (["-dp", "2"], "give --url"),
         (["--url", ""], "--url is empty"),
         (["--url", "localhost", "--level", "ops"], "only from end to end"),
         (["--html", "missing/page.html"], "Cannot write"),
@@ -239,7 +241,7 @@ def test_the_whole_check_names_the_block_in_which_the_reference_differs(check, t
     assert failed == [(block, "selection"), ("logits", "prefill against the reference")]
     assert {finding["level"] for finding in report["findings"]} == {"ops", "blocks", "end-to-end"}
     assert report["versions"]["vllm-ascend"]
-    assert [path for path, is_on in report["paths"].items() if not is_on] == ["split_tokens"]  # there is one card
+    assert (report["paths"]["prolog"], report["paths"]["split_tokens"]) == (True, False)  # there is one rank
     assert f"Error by position: {block}" in (tmp_path / "page.html").read_text("utf-8")
 
 
@@ -261,7 +263,7 @@ def test_a_real_server_passes(check, tmp_path):
         status, report = check(toy, "--url", server.url, "--json")
     assert status == 0, report
     assert report["server_vllm"]
-    assert report["plausibility"]["mtp_tokens_per_step"] >= 1
+    assert report["mtp_tokens_per_step"] >= 1
 
 
 @pytest.mark.full

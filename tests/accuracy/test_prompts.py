@@ -44,10 +44,21 @@ def test_every_form_gives_the_same_tokens(tmp_path, start, newline, name, form):
     assert read(tmp_path, name, content) == [BYTES.encode(text).ids for text in TEXTS]
 
 
+@pytest.mark.parametrize("indent", [None, 2, "\t"])
+@pytest.mark.parametrize("form", [str, lambda text: {"prompt": text}, lambda text: BYTES.encode(text).ids])
+def test_json_may_be_an_array_or_spread_over_lines(tmp_path, indent, form):
+    expected = [BYTES.encode(text).ids for text in TEXTS]
+    assert read(tmp_path, "p.json", json.dumps([*map(form, TEXTS)], indent=indent)) == expected
+    assert read(tmp_path, "p.json", "\n".join(json.dumps(form(text), indent=indent) for text in TEXTS)) == expected
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("p.txt", "\n\n", "0 lines"),
+        ("p.json", '[\n  "a",\n]', "not valid JSON .*line 3"),
+        ("p.json", json.dumps(["a"] * 33), "1 to 32 prompts"),
+        ("p.json", '["a", 5]', "prompt 2 holds no prompt"),
+        ("p.txt", "\n\n", "0 entries"),
         ("p.txt", "a\n" * 33, "1 to 32 prompts"),
         ("p.txt", "a" * 8193, "8,192 in all"),
         ("p.txt", "a" * (1 << 21), "over 1 MiB"),
