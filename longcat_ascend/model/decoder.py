@@ -8,10 +8,11 @@ from torch import nn
 from longcat_ascend.model.attention.mla import Attention
 from longcat_ascend.model.attention.step import Step, StepPlanner
 from longcat_ascend.model.layers import AddNorm, Mlp
+from longcat_ascend.model.linear import FLOAT, format_of, moved
 from longcat_ascend.model.load_context import LoadContext
 from longcat_ascend.model.moe import Moe
 from longcat_ascend.model.ngram.embedding import NgramEmbedding, WordEmbedding
-from longcat_ascend.model.parallel import all_reduce, gather_tokens, own_tokens
+from longcat_ascend.model.parallel import TokenLayout
 from longcat_ascend.model.streams import SideStream
 
 
@@ -23,29 +24,32 @@ class Layer(nn.Module):
         halves = (0, 1)
         self.input_layernorm = nn.ModuleList(AddNorm(context, f"{at}.input_layernorm.{h}") for h in halves)
         self.self_attn = nn.ModuleList(Attention(context, f"{at}.self_attn.{h}", has_indexer=h == 0) for h in halves)
-        self.post_attention_layernorm = nn.ModuleList(
-            AddNorm(context, f"{at}.post_attention_layernorm.{h}") for h in halves
-        )
         self.mlps = nn.ModuleList(Mlp(context, f"{at}.mlps.{h}") for h in halves)
         self.mlp = Moe(context, f"{at}.mlp")
+        readers = FLOAT, format_of(context, f"{at}.mlps.1.gate_proj")  # the router reads floats
+        self.post_attention_layernorm = nn.ModuleList(
+            AddNorm(context, f"{at}.post_attention_layernorm.{h}", readers[h]) for h in halves
+        )
+        self.shared_format = format_of(context, f"{at}.mlps.0.gate_proj", f"{at}.mlp.experts.0.gate_proj")
         self.overlap = context.kernels.second_stream
 
     def forward(
-        self, update: torch.Tensor, residual: torch.Tensor | None, step: Step | None
+        self, update: torch.Tensor, residual: torch.Tensor | None, step: Step | None, tokens: TokenLayout
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The hidden state travels as `residual + update`, so that each add is fused into the next norm."""
         x, residual = self.input_layernorm[0](update, residual)
-        attended, selection = self.self_attn[0](x, step)
-        x, residual = self.post_attention_layernorm[0](all_reduce(attended), residual)
+        attended, selection = self.self_attn[0](tokens.gather(x)[: tokens.count], step)
+        x, residual = self.post_attention_layernorm[0](tokens.reduce(attended), residual)
 
-        everyone = gather_tokens(x)
-        shortcut = SideStream(lambda: self.mlp(everyone), self.overlap)
+        gathered = moved(tokens.gather, self.shared_format.prepare(x) if tokens.is_large else x)
+        dispatched = self.mlp.dispatch(x, gathered, tokens)
+        shortcut = SideStream(lambda: self.mlp(dispatched), self.overlap)
 
-        x, residual = self.input_layernorm[1](all_reduce(self.mlps[0](x)), residual)
-        attended, _ = self.self_attn[1](x, step, selection)
-        x, residual = self.post_attention_layernorm[1](all_reduce(attended), residual)
-        # One reduction serves the MoE and the second MLP.
-        return all_reduce(self.mlps[1](x, lambda: own_tokens(shortcut.result(), len(x)))), residual
+        x, residual = self.input_layernorm[1](tokens.reduce(self.mlps[0](gathered)), residual)
+        attended, _ = self.self_attn[1](tokens.gather(x)[: tokens.count], step, selection)
+        x, residual = self.post_attention_layernorm[1](tokens.reduce(attended), residual)
+        dense = self.mlps[1](moved(tokens.gather, x))
+        return tokens.reduce(dense + tokens.dp_reduce(shortcut.result())), residual  # one reduction serves both
 
 
 class Decoder(nn.Module):
@@ -57,13 +61,14 @@ class Decoder(nn.Module):
         self.embed_tokens = WordEmbedding(context)
         self.embedding = NgramEmbedding(context)
         self.planner = StepPlanner(context)
-        self.overlap = context.kernels.second_stream
+        self.shard, self.may_split = context.tp_shard, context.kernels.split_tokens
 
     def forward(self, token_ids: torch.Tensor, positions: torch.Tensor, windows: torch.Tensor) -> torch.Tensor:
+        tokens = TokenLayout.of_step(len(token_ids), self.shard, self.may_split).with_data_parallel()
         batch = cast(Attention, self.get_submodule("layers.0.self_attn.0")).batch()
-        planning = SideStream(lambda: self.planner(batch, positions) if batch else None, self.overlap)
-        update, residual = self.embedding(self.embed_tokens(token_ids), windows), None
-        step = planning.result()
+        step = self.planner(batch, positions) if batch else None
+        held_ids = tokens.own(token_ids)
+        update, residual = self.embedding(held_ids, self.embed_tokens(held_ids), windows, tokens), None
         for layer in self.layers:
-            update, residual = layer(update, residual, step)
-        return self.norm(update, residual)[0]
+            update, residual = layer(update, residual, step, tokens)
+        return tokens.gather(self.norm(update, residual)[0])[: tokens.count]

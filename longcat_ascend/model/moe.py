@@ -1,11 +1,15 @@
-"""The shortcut MoE: a router, real experts on grouped matmuls, and identity experts that cost no matmul."""
+"""The shortcut MoE: a router, real experts, and zero-computation (identity) experts, which return their input."""
+
+from typing import NamedTuple
 
 import torch
 import torch_npu
 from torch import nn
 
-from longcat_ascend.model.layers import as_operand, quantize
-from longcat_ascend.model.load_context import ALL, LoadContext
+from longcat_ascend.model.experts import GroupedExperts, PlainExperts
+from longcat_ascend.model.linear import Rows, as_operand, format_of, moved
+from longcat_ascend.model.load_context import LoadContext
+from longcat_ascend.model.parallel import TokenLayout
 
 
 class Router(nn.Module):
@@ -14,80 +18,66 @@ class Router(nn.Module):
         self.topk, self.factor = context.config.moe_topk, context.config.routed_scaling_factor
         self.classifier = as_operand(context.read(f"{at}.classifier.weight", dtype=torch.float32))
         self.bias = context.read(f"{at}.e_score_correction_bias", dtype=torch.float32)
+        self.is_fused = context.kernels.fused_router
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each token's weights (float32) and experts (int32), both [T, moe_topk]."""
-        weights, experts, _ = torch_npu.npu_moe_gating_top_k(
-            x.float() @ self.classifier, self.topk, bias=self.bias, norm_type=0, routed_scaling_factor=self.factor
-        )
-        return weights, experts
+        logits = x.float() @ self.classifier
+        if self.is_fused:
+            return torch_npu.npu_moe_gating_top_k(
+                logits, self.topk, bias=self.bias, norm_type=0, routed_scaling_factor=self.factor
+            )[:2]
+        probabilities = logits.softmax(-1)
+        experts = (probabilities + self.bias).topk(self.topk).indices
+        return probabilities.gather(1, experts) * self.factor, experts.int()
 
 
-class Experts(nn.Module):
-    """The experts on this rank: whole ones under expert parallel, else a slice of each."""
+class Dispatched(NamedTuple):
+    """The MoE's input, once it has crossed the ranks."""
 
-    def __init__(self, context: LoadContext, at: str, numbers: range, inner: slice) -> None:
-        super().__init__()
-        gate_up = [f"{at}.{number}.{name}_proj" for number in numbers for name in ("gate", "up")]
-        down = [f"{at}.{number}.down_proj" for number in numbers]
-        stacked = context.stack([f"{module}.weight" for module in gate_up], rows=inner)
-        self.gate_up = as_operand(stacked.view(len(numbers), -1, stacked.shape[-1]))
-        del stacked
-        self.down = as_operand(context.stack([f"{module}.weight" for module in down], columns=inner))
-        self.is_int8 = context.checkpoint.weight_format.is_int8(down[0])
-        if self.is_int8:
-            self.gate_up_scales = context.scales(gate_up, inner).view(len(numbers), -1)
-            self.down_scales = context.scales(down).view(len(numbers), -1).to(context.dtype)
-
-    def forward(self, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        """Expert e takes the rows before ends[e]. Output rows past the last end are undefined."""
-        groups = {"group_list": ends, "split_item": 2, "group_type": 0, "group_list_type": 0}
-        if not self.is_int8:
-            (gate_up,) = torch_npu.npu_grouped_matmul([rows], [self.gate_up], **groups)
-            return torch_npu.npu_grouped_matmul([torch_npu.npu_swiglu(gate_up)], [self.down], **groups)[0]
-        codes, scales = quantize(rows)
-        codes, scales = torch_npu.npu_grouped_matmul_swiglu_quant_v2(
-            codes, [self.gate_up], [self.gate_up_scales], scales, ends, group_list_type=0
-        )
-        return torch_npu.npu_grouped_matmul(
-            [codes], [self.down], scale=[self.down_scales], per_token_scale=[scales], output_dtype=rows.dtype, **groups
-        )[0]
+    tokens: TokenLayout
+    held: torch.Tensor
+    rows: Rows  # of the whole engine
+    choice: tuple[torch.Tensor, torch.Tensor] | None  # their weights and experts, if they are routed already
 
 
 class Moe(nn.Module):
-    """Returns this rank's partial sum. The first rank alone adds the identity experts' term."""
+    """Each rank of the engine holds some whole experts. Slices of all would leave most of a matmul's groups empty."""
 
     def __init__(self, context: LoadContext, at: str) -> None:
         super().__init__()
-        config, shard = context.config, context.engine_shard
-        real, self.choices = config.n_routed_experts, config.n_routed_experts + config.zero_expert_num
-        self.is_split = context.engine.enable_expert_parallel and shard.count > 1
-        numbers = range(real)[shard.of(real) if self.is_split else ALL]
-        inner = ALL if self.is_split else shard.of(config.expert_ffn_hidden_size)
+        config, real = context.config, context.config.n_routed_experts
+        own = context.engine_shard.of(real)
         self.router = Router(context, f"{at}.router")
-        self.experts = Experts(context, f"{at}.experts", numbers, inner)
-        self.held, self.adds_identity = len(numbers), shard.is_first
-        self.zero = torch.zeros(1, dtype=context.dtype, device=context.device)
-        self.row_numbers = torch.arange(context.engine.max_tokens * config.moe_topk, device=context.device)[:, None]
-        if self.is_split:
-            every = torch.arange(self.choices, dtype=torch.int32, device=context.device)
-            self.held_first = (every - numbers.start) % self.choices
-            self.counts_here = ((self.held_first < self.held) | (every >= real)).float()
+        experts = GroupedExperts if context.kernels.grouped_experts else PlainExperts
+        self.experts = experts(context, f"{at}.experts", range(real)[own])
+        self.format = format_of(context, f"{at}.experts.0.gate_proj")
+        # For each choice: is it one of this rank's experts, and is it an identity expert?
+        kinds = torch.zeros(2, real + config.zero_expert_num, dtype=context.dtype, device="cpu")
+        kinds[0, own] = kinds[1, real:] = 1
+        self.kinds = kinds.to(context.device)
+        # `quantize` may have rescaled the input's lanes, which the identity experts then undo.
+        scale = f"{at}.identity_scale"
+        self.identity_scale = context.read(scale) if scale in context.checkpoint.stored else None
+        self.adds_identity = context.tp_shard.is_last  # where all ranks hold the same tokens
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        weights, experts = self.router(x)
-        if self.is_split:
-            weights, experts = weights * self.counts_here[experts], self.held_first[experts]
-        rows, row_of_choice, ends, _ = torch_npu.npu_moe_init_routing_v2(
-            x,
-            experts,
-            expert_num=self.choices,
-            active_expert_range=[0, self.choices],
-            expert_tokens_num_flag=True,
-            expert_tokens_num_type=0,
-        )
-        # Sorted by expert, the rows of this rank's experts come first. An identity expert's row is its own output.
-        computed = self.experts(rows, ends[: self.held])
-        is_computed = self.row_numbers[: len(rows)] < ends[self.held - 1 : self.held]
-        outputs = torch.where(is_computed, computed, rows if self.adds_identity else self.zero)
-        return torch_npu.npu_moe_token_unpermute(outputs, row_of_choice, probs=weights)
+    def dispatch(self, held: torch.Tensor, gathered: Rows, tokens: TokenLayout) -> Dispatched:
+        """Every collective that the MoE needs first. In a large step, each rank routes only the rows that it holds."""
+        if not tokens.is_large:
+            return Dispatched(tokens, held, moved(tokens.dp_gather, gathered), None)
+        weights, experts = map(tokens.gather, self.router(held))
+        idle = self.kinds.shape[1] - 1  # an identity expert
+        choice = tokens.dp_gather(weights), tokens.dp_gather(experts, padding=idle)
+        return Dispatched(tokens, held, moved(tokens.dp_gather, self.format.prepare(gathered)), choice)
+
+    def forward(self, given: Dispatched) -> torch.Tensor:
+        """This rank's partial sum, for the rows of the whole engine."""
+        weights, experts = given.choice or self.router(given.rows)
+        kinds = self.kinds.index_select(1, experts.flatten()).view(2, *experts.shape)
+        here, identity = kinds * weights.to(kinds.dtype)
+        partial = self.experts(self.format.prepare(given.rows), here, experts)
+        if self.adds_identity or given.tokens.is_split:
+            held = given.tokens.held_in_engine
+            x = given.held if self.identity_scale is None else given.held * self.identity_scale
+            partial[held].addcmul_(x, identity[held].sum(1, keepdim=True))
+        return partial

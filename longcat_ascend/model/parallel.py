@@ -1,15 +1,19 @@
 """How work is split over ranks.
 
-Attention and the dense MLPs are split over a replica's ranks (tensor parallel). The experts and the n-gram tables are
-too large to repeat, so they are split over every rank of every data-parallel replica, and see all replicas' tokens.
+Attention and the dense MLPs are split over the tensor-parallel ranks. The experts and the n-gram tables are too large
+to repeat, so they are split over every rank of the engine, and see the tokens of all data-parallel ranks.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from vllm.distributed import get_dp_group, get_tp_group
 from vllm.forward_context import get_forward_context
+from vllm.utils.math_utils import round_up
+
+_FEWEST_SPLIT_TOKENS = 32  # from here on, attention gains more by the split than its further weights cost
+_FEWEST_LARGE_TOKENS = 512  # from here on, repeating the router costs more than gathering its choices
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,9 @@ class Shard:
         return cls(group.rank_in_group * own.count + own.rank, group.world_size * own.count)
 
     @property
-    def is_first(self) -> bool:
+    def is_last(self) -> bool:
         """Terms that every rank could compute are added by this one alone."""
-        return self.rank == 0
+        return self.rank == self.count - 1
 
     def of(self, size: int) -> slice:
         part = size // self.count
@@ -45,16 +49,77 @@ def all_reduce(partial: torch.Tensor) -> torch.Tensor:
     return partial
 
 
-def gather_tokens(rows: torch.Tensor) -> torch.Tensor:
-    """Every replica's rows, each padded with zeros to the longest."""
-    if get_dp_group().world_size == 1:
-        return rows
-    missing = int(get_forward_context().dp_metadata.num_tokens_across_dp_cpu.max()) - len(rows)
-    return get_dp_group().all_gather(F.pad(rows, (0, 0, 0, missing)) if missing else rows, dim=0)
+@dataclass(frozen=True)
+class TokenLayout:
+    """Which of a step's rows this rank holds between the blocks.
+
+    In a small step, each tensor-parallel rank holds all of them. If the step `is_split`, each holds one run of them
+    (sequence parallel), and no rank repeats another's norms.
+    """
+
+    count: int
+    tp: Shard = Shard()
+    is_split: bool = False
+    dp: Shard = Shard()
+    dp_room: int = 0  # the rows that each data-parallel rank sends to the others
+
+    @classmethod
+    def of_step(cls, count: int, tp: Shard, may_split: bool) -> "TokenLayout":
+        return cls(count, tp, may_split and tp.count > 1 and count >= _FEWEST_SPLIT_TOKENS)
+
+    def with_data_parallel(self) -> "TokenLayout":
+        """For a step that all data-parallel ranks take together."""
+        group = get_dp_group()
+        if group.world_size == 1:
+            return self
+        longest = int(get_forward_context().dp_metadata.num_tokens_across_dp_cpu.max())
+        room = self.of_step(longest, self.tp, may_split=True).padded
+        return replace(self, dp=Shard(group.rank_in_group, group.world_size), dp_room=room)
+
+    @property
+    def padded(self) -> int:
+        return round_up(self.count, self.tp.count) if self.is_split else self.count
+
+    @property
+    def held(self) -> slice:
+        return self.tp.of(self.padded) if self.is_split else slice(0, self.count)
+
+    @property
+    def held_in_engine(self) -> slice:
+        """The held rows' place among those of `dp_gather`."""
+        start = self.dp.rank * self.dp_room
+        return slice(start + self.held.start, start + self.held.stop)
+
+    @property
+    def is_large(self) -> bool:
+        """The same on every rank of the engine."""
+        return max(self.dp.count * self.dp_room, self.padded) >= _FEWEST_LARGE_TOKENS
+
+    def own(self, rows: torch.Tensor) -> torch.Tensor:
+        """The held rows, out of all."""
+        return _padded(rows[self.held], self.padded // self.tp.count) if self.is_split else rows
+
+    def gather(self, held: torch.Tensor) -> torch.Tensor:
+        """All rows, `padded` in number."""
+        return get_tp_group().all_gather(held, dim=0) if self.is_split else held
+
+    def reduce(self, partial: torch.Tensor) -> torch.Tensor:
+        """The held rows, out of each rank's partial sums for all."""
+        if self.is_split:
+            return get_tp_group().reduce_scatter(_padded(partial, self.padded), dim=0)
+        return all_reduce(partial) if self.tp.count > 1 else partial
+
+    def dp_gather(self, rows: torch.Tensor, padding: int = 0) -> torch.Tensor:
+        """The rows of every data-parallel rank."""
+        return get_dp_group().all_gather(_padded(rows, self.dp_room, padding), dim=0) if self.dp.count > 1 else rows
+
+    def dp_reduce(self, partial: torch.Tensor) -> torch.Tensor:
+        """The way back from `dp_gather`: this data-parallel rank's rows, summed over all such ranks."""
+        return get_dp_group().reduce_scatter(partial, dim=0)[: self.padded] if self.dp.count > 1 else partial
 
 
-def own_tokens(partial: torch.Tensor, count: int) -> torch.Tensor:
-    """The way back from `gather_tokens`: this replica's rows, summed over the replicas."""
-    if get_dp_group().world_size == 1:
-        return partial
-    return get_dp_group().reduce_scatter(partial, dim=0)[:count]
+def _padded(rows: torch.Tensor, count: int, value: int = 0) -> torch.Tensor:
+    missing = count - len(rows)
+    if missing and not len(rows):
+        return rows.new_full((count, *rows.shape[1:]), value)
+    return F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, missing), value=value) if missing else rows

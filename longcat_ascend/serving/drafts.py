@@ -19,6 +19,11 @@ class MtpConfig(MultiModuleMTPSpeculatorConfig):
         return functools.partial(_as_draft, spec.target_model_config.hf_overrides)
 
     @classmethod
+    def apply_options(cls, spec: Any) -> None:
+        super().apply_options(spec)
+        spec.use_local_argmax_reduction |= spec.draft_sample_method == "greedy"
+
+    @classmethod
     def adapt_draft_model_config(cls, spec: Any) -> None:
         """Replaces vLLM's warning that a layer is reused: this one was trained so."""
         if (spec.num_speculative_tokens or 0) > LongcatConfig.mtp_steps:

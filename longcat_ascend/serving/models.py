@@ -76,6 +76,7 @@ class LongcatMtp(_WithHead):
         context = load_context(vllm_config)
         super().__init__(context.config.vocab_size)
         self.model = MtpHead(context, vllm_config.speculative_config.num_speculative_tokens)
+        self.is_argmax_local = context.kernels.local_argmax
 
     def forward(
         self,
@@ -86,3 +87,9 @@ class LongcatMtp(_WithHead):
         **_: Any,
     ) -> torch.Tensor:
         return self.model(input_ids, hidden_states, spec_step_idx)
+
+    def get_top_tokens(self, hidden_states: torch.Tensor, spec_step_idx: int = 0) -> torch.Tensor:
+        """Each rank sends its best token, and not its part of the logits."""
+        if self.is_argmax_local:
+            return self.logits_processor.get_top_tokens(self.lm_head, hidden_states)
+        return self.compute_logits(hidden_states, spec_step_idx).argmax(-1)

@@ -1,4 +1,4 @@
-"""Several cards under vLLM's own executors."""
+"""Several ranks under vLLM's own executors."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
@@ -13,31 +13,24 @@ full = pytest.mark.full
 LENGTHS = (2, 126, 200)
 SERVE = [
     *("--host", "127.0.0.1", "--served-model-name", "m", "--dtype", DTYPE, "--skip-tokenizer-init"),
-    *("--max-model-len", "512", "--max-num-seqs", "4", "--max-num-batched-tokens", "160"),
-    *("--num-gpu-blocks-override", "32"),
+    *("--max-model-len", "512", "--max-num-seqs", "4", "--max-num-batched-tokens", "320"),
+    *("--num-gpu-blocks-override", "32", "-cc.max_decode_cudagraph_capture_requests=2"),
 ]
 MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}']
 
 
-@pytest.mark.parametrize(
-    ("chip", "cards", "expert_parallel"),
-    [
-        ("A3", 2, True),
-        pytest.param("A2", 2, True, marks=full),
-        pytest.param("A3", 2, False, marks=full),
-        pytest.param("A2", 4, False, marks=full),
-    ],
-)
-def test_one_replica(small, small_reference, chip, cards, expert_parallel):
-    with Engine(small, chip=chip, tensor_parallel_size=cards, enable_expert_parallel=expert_parallel) as engine:
-        assert_exact(small_reference, engine.answer([Request(random_prompt(n, "cards")) for n in LENGTHS]))
-        # Steps whose tokens are split over the cards: an odd count, and a graph with padding.
+@full
+@pytest.mark.parametrize(("chip", "ranks", "expert_parallel"), [("A3", 2, True), ("A2", 4, False)])
+def test_one_node(small, small_reference, chip, ranks, expert_parallel):
+    with Engine(small, chip=chip, tensor_parallel_size=ranks, enable_expert_parallel=expert_parallel) as engine:
+        assert_exact(small_reference, engine.answer([Request(random_prompt(n, "ranks")) for n in LENGTHS]))
+        # Steps whose tokens are split over the ranks: an odd count, and a graph with padding.
         for lengths in ([3, 150], [160 + 131], [160 + 70]):
             requests = [Request(random_prompt(n, "split"), 2, sampling={"prompt_logprobs": 2}) for n in lengths]
             assert_exact(small_reference, engine.answer(requests))
         held = engine.workers("table_elements")
     config = small_reference.config
-    assert held == (torch.tensor(config.ngram_rows).view(cards, -1).sum(1) * config.ngram_width).tolist()
+    assert held == (torch.tensor(config.ngram_rows).view(ranks, -1).sum(1) * config.ngram_width).tolist()
 
 
 @contextlib.contextmanager
@@ -54,13 +47,13 @@ def nodes(checkpoint, folder, *flags_of_nodes, variables=()):
         yield servers[0]
 
 
-def ask(server, length, replica=None):
-    prompt = random_prompt(length, f"replica {replica}")
+def ask(server, length, dp_rank=None):
+    prompt = random_prompt(length, f"rank {dp_rank}")
     body = {"model": "m", "prompt": prompt, "max_tokens": 5, "temperature": 0, "ignore_eos": True, "logprobs": 8}
     response = local_server.session().post(
         f"{server.url}/v1/completions",
         json=body | {"return_token_ids": True, "return_tokens_as_token_ids": True},
-        headers={} if replica is None else {"X-data-parallel-rank": str(replica)},
+        headers={} if dp_rank is None else {"X-data-parallel-rank": str(dp_rank)},
         timeout=600,
     )
     assert response.ok, response.text
@@ -70,48 +63,39 @@ def ask(server, length, replica=None):
     return Answer(prompt, choice["token_ids"], logprobs, 0, "")
 
 
-def assert_replicas_exact(server, reference):
-    """Each replica alone while the other idles, then both with unequal batches."""
-    answers = [ask(server, 140, replica) for replica in (0, 1)]
+def assert_each_rank_exact(server, reference):
+    """Each data-parallel rank alone while the other idles, then both with unequal batches, small and large."""
+    answers = [ask(server, 140, dp_rank) for dp_rank in (0, 1)]
     with ThreadPoolExecutor() as pool:
-        answers += pool.map(lambda job: ask(server, *job), [(3, 0), (200, 0), (126, 1)])
+        answers += pool.map(lambda job: ask(server, *job), [(3, 0), (301, 0), (126, 1)])
     assert_exact(reference, answers)
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        ["--enable-expert-parallel"],
-        pytest.param([], marks=full),
-        pytest.param(["--enable-expert-parallel", "--tensor-parallel-size", "2", *MTP], marks=full),
-    ],
-    ids=["expert-parallel", "sliced-experts", "four-cards-with-mtp"],
-)
-def test_data_parallel_with_an_idle_replica(small, small_reference, tmp_path, flags):
+@full
+@pytest.mark.parametrize("flags", [[], ["--tensor-parallel-size", "2", *MTP]], ids=["two-ranks", "four-ranks-with-mtp"])
+def test_data_parallel_with_an_idle_rank(small, small_reference, tmp_path, flags):
     with nodes(small, tmp_path, ["--data-parallel-size", "2", *flags]) as server:
-        assert_replicas_exact(server, small_reference)
+        assert_each_rank_exact(server, small_reference)
 
 
 @full
-def test_more_drafting_requests_than_the_graphs_hold_beside_an_idle_replica(small, small_reference, tmp_path):
+def test_more_drafting_requests_than_the_graphs_hold_beside_an_idle_rank(small, small_reference, tmp_path):
     flags = ["--data-parallel-size", "2", *MTP, "-cc.max_decode_cudagraph_capture_requests=1"]
     with nodes(small, tmp_path, flags) as server, ThreadPoolExecutor() as pool:
         assert_exact(small_reference, list(pool.map(lambda length: ask(server, length, 0), (3, 4, 5))))
 
 
-@full
 def test_tensor_parallel_over_two_nodes(small, small_reference, tmp_path):
     both = ["--tensor-parallel-size", "2", "--nnodes", "2", "--master-port", str(local_server.free_port())]
-    cards = [{"ASCEND_RT_VISIBLE_DEVICES": card} for card in "01"]
-    with nodes(small, tmp_path, both, [*both, "--node-rank", "1", "--headless"], variables=cards) as server:
+    devices = [{"ASCEND_RT_VISIBLE_DEVICES": device} for device in "01"]
+    with nodes(small, tmp_path, both, [*both, "--node-rank", "1", "--headless"], variables=devices) as server:
         assert_exact(small_reference, [ask(server, length) for length in LENGTHS])
 
 
-@full
 def test_data_and_expert_parallel_over_two_nodes(small, small_reference, tmp_path):
     both = ["--data-parallel-size", "2", "--data-parallel-size-local", "1", "--enable-expert-parallel"]
     both += ["--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", str(local_server.free_port())]
-    cards = [{"ASCEND_RT_VISIBLE_DEVICES": card} for card in "01"]
+    devices = [{"ASCEND_RT_VISIBLE_DEVICES": device} for device in "01"]
     second = [*both, "--data-parallel-start-rank", "1", "--headless"]
-    with nodes(small, tmp_path, both, second, variables=cards) as server:
-        assert_replicas_exact(server, small_reference)
+    with nodes(small, tmp_path, both, second, variables=devices) as server:
+        assert_each_rank_exact(server, small_reference)

@@ -133,6 +133,7 @@ def npu_grouped_matmul(
 ) -> list[Tensor]:
     mode("split_item", split_item, (2, 3), (0, 1))
     mode("group_type", group_type, (0,), (-1, 2))
+    group_list_type = group_list_type or 0  # op-plugin reads None as the default
     mode("group_list_type", group_list_type, (0, 1), (2,))
     mode("act_type", act_type, (0,), (1, 2, 4, 5))
     unemulated(bias=bias, antiquant_scale=antiquant_scale, antiquant_offset=antiquant_offset)

@@ -29,6 +29,32 @@ def npu_swiglu(input: Tensor, dim: int = -1) -> Tensor:
     return _swiglu(input, dim).to(input.dtype)
 
 
+@op("torch_npu-npu_clipped_swiglu.md")
+def npu_clipped_swiglu(
+    x: Tensor,
+    *,
+    group_index: Tensor | None = None,
+    dim: int = -1,
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    bias: float = 1.0,
+    interleaved: bool = True,
+) -> Tensor:
+    """With `group_index`, a list of counts, only that many rows are computed."""
+    unemulated(more_than_two_axes=x.dim() > 2 or None, dim=None if dim in (-1, 1) else dim)
+    rows, width = expect("x", x, FLOATS, (None, range(2, 2**31, 2))).shape
+    if group_index is not None:
+        expect("group_index", group_index, torch.int64, (None,))
+    out = poison(x, (rows, width // 2))
+    if x.is_meta:
+        return out
+    used = x[: rows if group_index is None else int(group_index.sum())].float()
+    gate, up = (used[:, ::2], used[:, 1::2]) if interleaved else used.chunk(2, 1)
+    gate = gate.clamp(max=limit)
+    out[: len(used)] = gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + bias)
+    return out
+
+
 @op("torch_npu-npu_dequant_swiglu_quant.md")
 def npu_dequant_swiglu_quant(
     x: Tensor,
@@ -104,6 +130,7 @@ def npu_grouped_matmul_swiglu_quant_v2(
     mode("dequant_dtype", as_dtype(dequant_dtype, torch.float32), (torch.float32,))
     mode("quant_mode", quant_mode, (0,))
     mode("quant_dtype", as_dtype(quant_dtype, torch.int8), (torch.int8,))
+    group_list_type = group_list_type or 0
     mode("group_list_type", group_list_type, (0, 1))
     forbidden(smooth_scale=smooth_scale, weight_assist_matrix=weight_assist_matrix, bias=bias, x_dtype=x_dtype)
     forbidden(weight_dtype=weight_dtype, weight_scale_dtype=weight_scale_dtype, x_scale_dtype=x_scale_dtype)

@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from longcat_ascend.maths.ngram import NgramHash
-from longcat_ascend.model.layers import as_operand
+from longcat_ascend.model.linear import as_operand
 from longcat_ascend.model.load_context import LoadContext
 from longcat_ascend.model.ngram.host_tables import StagedTables, host_tables
 from longcat_ascend.model.ngram.tables import DeviceTables, table_shards
-from longcat_ascend.model.parallel import all_reduce, gather_tokens, own_tokens
+from longcat_ascend.model.parallel import TokenLayout
 
 
 class WordEmbedding(nn.Module):
@@ -34,16 +34,17 @@ class NgramEmbedding(nn.Module):
         projections = [context.read(f"model.oe_embed_proj{p.table}.weight", columns=p.columns) for p in own]
         self.projection = as_operand(torch.cat(projections, dim=1))
         self.weight = 1 / (1 + context.config.ngram_tables)
-        self.word_weight = self.weight if context.tp_shard.is_first else 0.0
-        self.is_alone = shard == context.tp_shard
+        self.is_alone, self.ignores_tokens = shard == context.tp_shard, bool(context.config.oe_ignore_tokens)
 
-    def forward(self, words: torch.Tensor, windows: torch.Tensor) -> torch.Tensor:
-        """`windows` holds each token and those before it, as `NgramHash` takes them."""
+    def forward(
+        self, token_ids: torch.Tensor, words: torch.Tensor, windows: torch.Tensor, tokens: TokenLayout
+    ) -> torch.Tensor:
+        """For the rows that this rank holds. `windows` has every row's token and those before it, for `NgramHash`."""
         if isinstance(self.tables, StagedTables):
-            rows = self.tables(len(words))
+            partial = self.tables(tokens.count) @ self.projection
+        elif self.is_alone:
+            partial = self.tables(self.hash(windows)) @ self.projection
         else:
-            rows = self.tables(self.hash(windows if self.is_alone else gather_tokens(windows)))
-        if self.is_alone:
-            return all_reduce(torch.addmm(words, rows, self.projection, beta=self.word_weight, alpha=self.weight))
-        projected = own_tokens(rows @ self.projection, len(words))
-        return all_reduce(torch.add(projected * self.weight, words, alpha=self.word_weight))
+            partial = tokens.dp_reduce(self.tables(self.hash(tokens.dp_gather(windows))) @ self.projection)
+        mean = (tokens.reduce(partial) + words) * self.weight
+        return torch.where(self.hash.is_ignored(token_ids), words, mean) if self.ignores_tokens else mean

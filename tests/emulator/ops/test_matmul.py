@@ -73,7 +73,9 @@ def by_row(call):
     return torch.einsum("rk,rkn->rn", call["x"][0][:5].double(), call["weight"][0][EXPERT_OF_ROW].double())
 
 
-@pytest.mark.parametrize("groups", [{}, {"group_list": COUNTS.cumsum(0), "group_list_type": 0}])
+@pytest.mark.parametrize(
+    "groups", [{}, *({"group_list": COUNTS.cumsum(0), "group_list_type": kind} for kind in (0, None))]
+)
 def test_grouped_matmul(groups):
     call = grouped(randn(7, 32), randn(3, 32, 16)) | groups
     (out,) = run("npu_grouped_matmul", **call)

@@ -52,6 +52,16 @@ def test_dequant_limits(changes, message):
     refuses("npu_dequant_swiglu_quant", dequant_arguments(), changes, message)
 
 
+def test_clipped_swiglu_computes_only_the_counted_rows():
+    x = randn(7, 64) * 4
+    plain = run("npu_clipped_swiglu", x, group_index=COUNTS, alpha=1.0, limit=3e38, bias=0.0, interleaved=False)
+    torch.testing.assert_close(plain[:5], run("npu_swiglu", x)[:5])
+    assert plain[5:].isnan().all()
+    gate, up = x[:, ::2].double().clamp(max=7), x[:, 1::2].double().clamp(-7, 7)
+    expected = gate / (1 + (-1.702 * gate).exp()) * (up + 1)
+    torch.testing.assert_close(run("npu_clipped_swiglu", x), expected.to(x.dtype))
+
+
 def fused_arguments():
     scales = {"weight_scale": [torch.rand(3, 64) / 100], "x_scale": torch.rand(7) / 100}
     return {"x": int8(7, 32), "weight": [nz(int8(3, 32, 64))], "group_list": COUNTS.cumsum(0)} | scales
