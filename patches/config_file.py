@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from transformers import PretrainedConfig  # the spelling that old releases have too, so that they can be refused
 
+from longcat_ascend.checkpoint import compressed_tensors
 from longcat_ascend.checkpoint.config import ARCHITECTURE, LongcatConfig
 from longcat_ascend.checkpoint.files import read_json
 
@@ -25,8 +26,9 @@ def apply(model_type: str) -> None:
     def read(path: Path) -> dict[str, Any]:
         raw = read_json(path)
         LongcatConfig.from_dict(raw, str(path))  # refuses a sibling while its own model_type still shows
-        raw.pop("auto_map", None)
-        raw.pop("torch_dtype", None)
+        # Given a quantisation scheme, vLLM would build its own layers. Our reader takes it from the folder.
+        for key in ("auto_map", "torch_dtype", *compressed_tensors.KEYS):
+            raw.pop(key, None)
         return raw | {"model_type": model_type, "dtype": "bfloat16"}
 
     _read_ours_with(read)

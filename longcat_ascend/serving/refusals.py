@@ -70,7 +70,7 @@ def _features(config: VllmConfig) -> dict[str, tuple[Any, str]]:
         ),
         f"--quantization {model.quantization}": (
             model.quantization not in (None, "ascend"),
-            "make a W8A8 checkpoint with `longcat-ascend quantize`",
+            "drop it, since a W8A8 checkpoint is recognised; `longcat-ascend quantize` makes one",
         ),
         f"--load-format {config.load_config.load_format}": (
             config.load_config.load_format not in ("auto", "hf", "safetensors"),

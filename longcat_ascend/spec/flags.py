@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from longcat_ascend.checkpoint.config import LongcatConfig
-from longcat_ascend.checkpoint.weight_format import BFLOAT16, W8A8, WeightFormat
+from longcat_ascend.checkpoint.weight_format import BFLOAT16, W8A8_FLOAT_ATTENTION, WeightFormat
 from longcat_ascend.errors import UserError
 from longcat_ascend.spec.engine import EngineSpec
 from longcat_ascend.spec.limits import fill_devices
@@ -89,7 +89,7 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     for name, most in _LIMITS.items():
         check_range(f"--{name.replace('_', '-')}", given.get(name), most)
     if given.get("quantization"):
-        given["weight_format"] = W8A8
+        given["weight_format"] = W8A8_FLOAT_ATTENTION
     for name, flag in (("int8_kv_cache", "kv_cache_dtype"), ("int8_indexer_cache", "indexer_kv_dtype")):
         if flag in given or "int8_caches" in given:
             given[name] = given.get(flag, "int8") == "int8"

@@ -18,7 +18,10 @@ class KernelOptions:
     page_shift: bool  # hide the sinks from the indexer, or fetch extra positions and drop them
     float32_gates: bool  # the indexer's head weights in float32, or in the model's dtype
     second_stream: bool  # in decode graphs, the MoE runs beside the dense blocks, each on a share of the cores
-    split_tokens: bool  # in large steps, each rank attends for some tokens with all heads, not the other way round
+    split_tokens: bool  # in large steps, each rank attends for some tokens with all heads, whose weights it keeps too
+    index_rope: bool = True  # the indexer's rope in npu_rotary_mul, or in plain ops
+    split_keys: bool = True  # in small steps, each query's keys are shared among the cores
+    dcp_kernels: bool = True  # with a sharded KV cache, vllm-ascend's Triton kernels and all-to-all, or plain ops
     fused_norm: bool = True  # npu_rms_norm and npu_add_rms_norm, or plain torch
     fused_swiglu: bool = True  # npu_swiglu, or plain torch
     fused_router: bool = True  # npu_moe_gating_top_k, or softmax and topk
@@ -40,6 +43,7 @@ class KernelOptions:
             float32_gates=True,
             second_stream=True,
             split_tokens=ranks > 1 and config.num_attention_heads in (2, 4, 8, 16, 32, 64),  # all on one rank
+            split_keys=config.index_topk % 1024 == 0,
         )
         chosen = {}
         for field in fields(cls):

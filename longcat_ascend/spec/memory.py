@@ -9,7 +9,7 @@ from typing import Any
 
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.layout import tensor_specs
-from longcat_ascend.checkpoint.weight_format import BFLOAT16, WeightFormat
+from longcat_ascend.checkpoint.weight_format import WeightFormat
 from longcat_ascend.spec.chips import GIB
 from longcat_ascend.spec.engine import EngineSpec
 from longcat_ascend.spec.limits import PAGE, int8_kv_row_bytes
@@ -179,7 +179,7 @@ def _elements(config: LongcatConfig, weight_format: WeightFormat) -> Counter[tup
     """By part, by how it is split, and by dtype on the device."""
     patterns = [(re.compile(pattern), part) for pattern, part in _PARTS.items()]
     counts: Counter[tuple[str, str, str]] = Counter()
-    for name, (dtype, shape) in tensor_specs(config, weight_format != BFLOAT16).items():
+    for name, (dtype, shape) in tensor_specs(config, weight_format).items():
         if _SCALES_OF_SUMS.search(name):
             split, dtype = ("engine", "BF16") if ".experts." in name else ("whole", dtype)
         else:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from longcat_ascend.checkpoint.files import CONFIG_FILE
-from longcat_ascend.checkpoint.weight_format import W8A8, WeightFormat
+from longcat_ascend.checkpoint.weight_format import W8A8_FLOAT_ATTENTION, WeightFormat
 from longcat_ascend.spec.launch import Node, serve_command
 from longcat_ascend.spec.limits import fill_devices
 from longcat_ascend.spec.memory import MemoryBudget
@@ -16,7 +16,7 @@ from longcat_ascend.spec.memory import MemoryBudget
 _TYPICAL_CONTEXTS = (8192, 32_768, 131_072)
 _SAVINGS: dict[str, dict[str, Any]] = {
     "--ngram-tables host": {"ngram_tables": "host"},
-    "--quantization w8a8": {"weight_format": W8A8},
+    "--quantization w8a8": {"weight_format": W8A8_FLOAT_ATTENTION},
     "--kv-cache-dtype int8 --indexer-kv-dtype int8": {"int8_kv_cache": True, "int8_indexer_cache": True},
 }
 
