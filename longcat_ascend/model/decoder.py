@@ -64,7 +64,7 @@ class Decoder(nn.Module):
         self.shard, self.may_split = context.tp_shard, context.kernels.split_tokens
 
     def forward(self, token_ids: torch.Tensor, positions: torch.Tensor, windows: torch.Tensor) -> torch.Tensor:
-        tokens = TokenLayout.of_step(len(token_ids), self.shard, self.may_split).with_data_parallel()
+        tokens = TokenLayout.of_step(len(token_ids), self.shard, self.may_split).in_engine()
         batch = cast(Attention, self.get_submodule("layers.0.self_attn.0")).batch()
         step = self.planner(batch, positions) if batch else None
         held_ids = tokens.own(token_ids)

@@ -66,13 +66,15 @@ class Moe(nn.Module):
         if not tokens.is_large:
             return Dispatched(tokens, held, moved(tokens.dp_gather, gathered), None)
         weights, experts = map(tokens.gather, self.router(held))
-        idle = self.kinds.shape[1] - 1  # an identity expert
-        choice = tokens.dp_gather(weights), tokens.dp_gather(experts, padding=idle)
+        choice = tokens.dp_gather(weights), tokens.dp_gather(experts)
         return Dispatched(tokens, held, moved(tokens.dp_gather, self.format.prepare(gathered)), choice)
 
     def forward(self, given: Dispatched) -> torch.Tensor:
         """This rank's partial sum, for the rows of the whole engine."""
         weights, experts = given.choice or self.router(given.rows)
+        if given.tokens.is_padding is not None:
+            # Padded rows are all alike, and would crowd a few experts. The last one, an identity expert, is no work.
+            experts = experts.masked_fill(given.tokens.is_padding, self.kinds.shape[1] - 1)
         kinds = self.kinds.index_select(1, experts.flatten()).view(2, *experts.shape)
         here, identity = kinds * weights.to(kinds.dtype)
         partial = self.experts(self.format.prepare(given.rows), here, experts)

@@ -62,19 +62,23 @@ class TokenLayout:
     is_split: bool = False
     dp: Shard = Shard()
     dp_room: int = 0  # the rows that each data-parallel rank sends to the others
+    is_padding: torch.Tensor | None = None  # [rows of `dp_gather`, 1]
 
     @classmethod
     def of_step(cls, count: int, tp: Shard, may_split: bool) -> "TokenLayout":
         return cls(count, tp, may_split and tp.count > 1 and count >= _FEWEST_SPLIT_TOKENS)
 
-    def with_data_parallel(self) -> "TokenLayout":
-        """For a step that all data-parallel ranks take together."""
-        group = get_dp_group()
-        if group.world_size == 1:
-            return self
-        longest = int(get_forward_context().dp_metadata.num_tokens_across_dp_cpu.max())
-        room = self.of_step(longest, self.tp, may_split=True).padded
-        return replace(self, dp=Shard(group.rank_in_group, group.world_size), dp_room=room)
+    def in_engine(self) -> "TokenLayout":
+        """With the other data-parallel ranks and the padding, for a step that the whole engine takes together."""
+        layout, step, group = self, get_forward_context(), get_dp_group()
+        if group.world_size > 1:
+            longest = int(step.dp_metadata.num_tokens_across_dp_cpu.max())
+            room = self.of_step(longest, self.tp, may_split=True).padded
+            layout = replace(self, dp=Shard(group.rank_in_group, group.world_size), dp_room=room)
+        if step.is_padding is None:
+            return layout
+        is_real = layout.dp_gather(_padded((~step.is_padding[: self.count, None]).int(), self.padded))
+        return replace(layout, is_padding=is_real == 0)
 
     @property
     def padded(self) -> int:
@@ -109,17 +113,17 @@ class TokenLayout:
             return get_tp_group().reduce_scatter(_padded(partial, self.padded), dim=0)
         return all_reduce(partial) if self.tp.count > 1 else partial
 
-    def dp_gather(self, rows: torch.Tensor, padding: int = 0) -> torch.Tensor:
+    def dp_gather(self, rows: torch.Tensor) -> torch.Tensor:
         """The rows of every data-parallel rank."""
-        return get_dp_group().all_gather(_padded(rows, self.dp_room, padding), dim=0) if self.dp.count > 1 else rows
+        return get_dp_group().all_gather(_padded(rows, self.dp_room), dim=0) if self.dp.count > 1 else rows
 
     def dp_reduce(self, partial: torch.Tensor) -> torch.Tensor:
         """The way back from `dp_gather`: this data-parallel rank's rows, summed over all such ranks."""
         return get_dp_group().reduce_scatter(partial, dim=0)[: self.padded] if self.dp.count > 1 else partial
 
 
-def _padded(rows: torch.Tensor, count: int, value: int = 0) -> torch.Tensor:
+def _padded(rows: torch.Tensor, count: int) -> torch.Tensor:
     missing = count - len(rows)
     if missing and not len(rows):
-        return rows.new_full((count, *rows.shape[1:]), value)
-    return F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, missing), value=value) if missing else rows
+        return rows.new_zeros(count, *rows.shape[1:])
+    return F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, missing)) if missing else rows

@@ -69,13 +69,11 @@ def _beside_padding(fixture: Fixture, x: torch.Tensor) -> torch.Tensor:
 
 
 def _router(setup: TrialSetup, block: str) -> list[Measure]:
-    """It must not renormalise. Even a row of NaN must choose experts that exist, since they are looked up."""
+    """It must not renormalise, nor mind rows of NaN."""
     fixture = Fixture(setup, [8], hidden_size=NARROW, expert_ffn_hidden_size=1)
     x, router = fixture.random(NARROW), fixture.build(Router, f"{block}.router")
-    weights, experts = (part.cpu() for part in router(_beside_padding(fixture, x)))
-    *routing, _ = fixture.judge.moe(block, x, weights[_PADDING:], experts[_PADDING:], x)
-    is_unknown = ((experts < 0) | (experts >= len(router.bias))).any(dim=1)
-    return routing + _exact(setup, block, "experts' numbers", is_unknown)
+    weights, experts = (part.cpu()[_PADDING:] for part in router(_beside_padding(fixture, x)))
+    return [measure for measure in fixture.judge.moe(block, x, weights, experts, x) if measure.aspect != "output"]
 
 
 def _experts(setup: TrialSetup, block: str, **sizes: int) -> list[Measure]:
@@ -89,10 +87,11 @@ def _experts(setup: TrialSetup, block: str, **sizes: int) -> list[Measure]:
         fixture.context = replace(fixture.context, tp_shard=shard, engine_shard=shard)
         shares.append(fixture.build(Moe, block))
     rows = _beside_padding(fixture, x)
+    tokens = TokenLayout(len(rows), is_padding=fixture.on_device(torch.arange(len(rows))[:, None] < _PADDING))
 
     def measure() -> list[Measure]:
         weights, experts = (part.cpu()[_PADDING:] for part in shares[0].router(rows))
-        partials = [moe(moe.dispatch(rows, rows, TokenLayout(len(rows)))).cpu().float() for moe in shares]
+        partials = [moe(moe.dispatch(rows, rows, tokens)).cpu().float() for moe in shares]
         return fixture.judge.moe(block, x, weights, experts, torch.stack(partials).sum(0)[_PADDING:])
 
     mixed = measure()

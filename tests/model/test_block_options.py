@@ -82,6 +82,19 @@ def test_one_option_avoids_an_op_that_is_refused(trials, op, weight_format, tria
     assert found[(option,)] == ""
 
 
+def test_padded_rows_reach_no_expert(trials, monkeypatch):
+    sound, routed = KERNELS[op := "npu::npu_grouped_matmul"], []
+
+    def noting(x, weight, **named):
+        routed.append(x[0][: named["group_list"].sum()])
+        return sound(x, weight, **named)
+
+    monkeypatch.setitem(KERNELS, op, noting)
+    assert trials["the MoE"].attempt(setup_of()).fault == ""
+    assert any(map(len, routed))
+    assert all(rows.isfinite().all() for rows in routed)
+
+
 def test_an_op_that_multiplies_unwritten_rows_by_zero_is_caught(trials, monkeypatch):
     sound = KERNELS[op := "npu::npu_moe_token_unpermute"]
     monkeypatch.setitem(KERNELS, op, lambda rows, indices, probs, *_: sound(rows, indices, probs + 1e-30))
