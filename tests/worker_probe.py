@@ -5,7 +5,7 @@ import torch
 from longcat_ascend.serving.models import LongcatMtp
 
 _draft_logits = {}
-_compute_logits = LongcatMtp.compute_logits
+_compute_logits, _get_top_tokens = LongcatMtp.compute_logits, LongcatMtp.get_top_tokens
 
 
 def _compute_and_keep_logits(model, hidden_states, spec_step_idx=0):
@@ -17,7 +17,12 @@ def _compute_and_keep_logits(model, hidden_states, spec_step_idx=0):
     return logits
 
 
-LongcatMtp.compute_logits = _compute_and_keep_logits
+def _top_tokens_beside_logits(model, hidden_states, spec_step_idx=0):
+    model.compute_logits(hidden_states, spec_step_idx)
+    return _get_top_tokens(model, hidden_states, spec_step_idx)
+
+
+LongcatMtp.compute_logits, LongcatMtp.get_top_tokens = _compute_and_keep_logits, _top_tokens_beside_logits
 
 
 class WorkerProbe:

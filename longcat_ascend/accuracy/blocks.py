@@ -77,7 +77,8 @@ class _Walk:
                 weights, experts = (self.recorded[f"{at}.mlp.router:{what}"] for what in ("weights", "experts"))
                 shortcut = self.recorded[f"{at}.mlp:output"]
                 yield from self.judge.moe(f"{at}.mlp", self.x, weights, experts, shortcut)
-            yield self.mlp(f"{at}.mlps.{half}", f"{at}.mlps.{half}", plus=shortcut if half else 0.0)
+            yield self.mlp(f"{at}.mlps.{half}", f"{at}.mlps.{half}")
+        self.hidden = self.hidden + shortcut
 
     def draft_step(self, step: int, previous: Tensor) -> Iterator[Measure]:
         def joined(layer: Any) -> Tensor:
@@ -109,8 +110,8 @@ class _Walk:
             yield self.judge.selection(f"{block}.indexer", self.lengths, self.x, latent, self.selection)
         yield self.judge.attention(block, self.lengths, self.x, self.selection, self._added(tap))
 
-    def mlp(self, tap: str, block: str, plus: Tensor | float = 0.0) -> Measure:
-        return self.judge.values(block, "output", self._added(tap), lambda module: module(self.x) + plus)
+    def mlp(self, tap: str, block: str) -> Measure:
+        return self.judge.values(block, "output", self._added(tap), lambda module: module(self.x))
 
     def head(self) -> Measure:
         found = Scores.joined(part for answer in self.answers for part in (answer.prefilled, answer.generated))

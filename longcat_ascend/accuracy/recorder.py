@@ -23,7 +23,7 @@ class Taps:
     """The buffers of the main model, or of the MTP head, by "<module path>:<what>"."""
 
     def __init__(self, model: nn.Module, max_tokens: int) -> None:
-        self.max_tokens, self.prefix, self.ran_eagerly = max_tokens, "", False
+        self.max_tokens, self.count, self.prefix, self.ran_eagerly = max_tokens, 0, "", False
         self.buffers: dict[str, Tensor] = {}
         self.partial_sums: set[str] = set()
         for path, module in model.named_modules():
@@ -32,6 +32,7 @@ class Taps:
 
     def _begin(self, _: nn.Module, inputs: tuple) -> None:
         self.ran_eagerly = True  # a replay runs no Python
+        self.count = len(inputs[0])
         self.prefix = f"{inputs[2]}." if isinstance(inputs[2], int) else ""  # the MTP head's step
 
     def _tap(self, path: str, module: nn.Module, inputs: tuple, output: Any) -> None:
@@ -39,11 +40,12 @@ class Taps:
         if path == "embedding":
             keep("output", output)
         elif kind == "AddNorm":
-            keep("output", output[0])
+            # A norm that quantises is judged with the MLP that reads its codes.
+            keep("output", output[0] if isinstance(output[0], Tensor) else module.get_submodule("norm")(output[1]))
             keep("sum", output[1])
         elif kind == "Attention":
             keep("output", output[0], is_partial=True)
-        elif kind in ("Mlp", "Moe") or path == "eh_proj":
+        elif (kind in ("Mlp", "Moe") and ".experts." not in path) or path == "eh_proj":
             keep("output", output, is_partial=True)
         elif kind == "Router":
             keep("weights", output[0])
@@ -58,7 +60,9 @@ class Taps:
         if name not in self.buffers:  # in the warm-up, which precedes every capture
             self.buffers[name] = rows.new_zeros(self.max_tokens, rows.shape[1])
             self.partial_sums |= {name} if is_partial else set()
-        self.buffers[name][: len(rows)].copy_(rows)
+        if len(rows) < self.count:  # this rank holds only its own run of the step's tokens
+            rows = get_tp_group().all_gather(rows.contiguous(), dim=0)
+        self.buffers[name][: self.count].copy_(rows[: self.count])
 
     def read(self, count: int) -> dict[str, Tensor]:
         """Every rank must call this. The sums take the CPU's route, so that a faulty collective does not blur them."""

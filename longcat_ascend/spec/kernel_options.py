@@ -26,8 +26,8 @@ class KernelOptions:
     fused_swiglu: bool = True  # npu_swiglu, or plain torch
     fused_router: bool = True  # npu_moe_gating_top_k, or softmax and topk
     grouped_experts: bool = True  # sort rows by expert for grouped matmuls, or run every expert on every token
-    grouped_swiglu: bool = True  # the experts' SwiGLU skips the rows that no local expert took
-    fused_quant: bool = True  # in W8A8, a norm or the experts' SwiGLU also quantises its result
+    grouped_swiglu: bool = True  # the experts' SwiGLU skips the rows that no local expert took; in W8A8 it is fused
+    fused_quant: bool = True  # in W8A8, the norm before an MLP also quantises its result
     local_argmax: bool = True  # drafts are picked from each rank's part of the vocabulary, or from gathered logits
     graph_collectives: bool = True  # graphs hold the collectives, or an engine of several ranks runs without graphs
     draft_kernels: bool = True  # vLLM's Triton kernels prepare the drafter's inputs, or plain torch does

@@ -148,7 +148,9 @@ def lost_router_bias(worker):
 
 @fault("layers.1.mlp")
 def two_experts_swapped(worker):
-    with _changed(_main(worker, "layers.1.mlp.experts").down, lambda down: down[[1, 0, *range(2, len(down))]]):
+    with _changed(
+        _main(worker, "layers.1.mlp.experts.down_proj").weight, lambda down: down[[1, 0, *range(2, len(down))]]
+    ):
         yield
 
 
@@ -224,9 +226,16 @@ def identity_term_on_every_card(worker):
         yield
 
 
-@fault("layers.0.post_attention_layernorm.0", "sum over the cards")
+@fault("layers.0.input_layernorm.1", "sum over the cards")
 def sum_over_cards_doubled(worker):
-    from longcat_ascend.model import decoder, parallel
+    from longcat_ascend.model.parallel import TokenLayout
 
-    with patch.object(decoder, "all_reduce", lambda partial: 2 * parallel.all_reduce(partial)):
+    reduce, mlp = TokenLayout.reduce, _main(worker, "layers.0.mlps.0")
+    marked = []
+    with (
+        mlp.register_forward_hook(lambda _, __, output: marked.append(output)),
+        patch.object(
+            TokenLayout, "reduce", lambda tokens, x: reduce(tokens, x) * (2 if marked and x is marked[-1] else 1)
+        ),
+    ):
         yield
