@@ -9,6 +9,8 @@ import ctypes
 import hashlib
 import mmap
 import os
+import platform
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -46,6 +48,19 @@ def shared_bytes(
         fill(memory[:size])
         memory[size:] = stamp
         return memory[:size]
+
+
+def is_held(size: int) -> bool:
+    """Whether some process of this user holds content of that size, which a new engine may be able to share."""
+    return any(True for _ in _own_segments(size + hashlib.sha256().digest_size))
+
+
+def why_devices_cannot_map() -> str:
+    """A clause for the user, or "". The limit is on the page of CANN's aclrtHostRegisterV2."""
+    release = platform.release()
+    if [int(number) for number in re.findall(r"\d+", release)[:2]] > [5, 10]:
+        return ""
+    return f"CANN maps shared memory only on Linux 5.11 or later, and this is {release}"
 
 
 def _own_segments(size: int) -> Iterator[int]:

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 Status = Literal["ok", "warning", "unknown", "failed"]
-GIB = 1 << 30
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     subject: str
     status: Status
     detail: str
-    cure: str = ""
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.status:8}{self.subject:15}{self.detail}" + (f"\n{'':23}-> {self.fix}" if self.fix else "")
