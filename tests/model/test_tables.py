@@ -4,6 +4,7 @@ import ctypes
 import gc
 import multiprocessing
 import os
+import platform
 import uuid
 from pathlib import Path
 
@@ -22,18 +23,20 @@ MIB = 1 << 20
 
 
 @pytest.fixture
-def checkpoint(tmp_path):
+def checkpoint(tmp_path, monkeypatch):
     load_vllm_ascend()
+    monkeypatch.setattr(platform, "release", lambda: "5.15.0-25-generic")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return Checkpoint.open(write_random(tmp_path, "tiny"))
 
 
-def build(place, context, rank=0, cards=1):
-    """A function from rows to this card's values, both on the CPU."""
+def build(place, context, rank=0, ranks=1):
+    """A function from rows to this rank's values, both on the CPU."""
     from longcat_ascend.model.ngram.host_tables import MappedTables, StagedTables, shared_tables
     from longcat_ascend.model.ngram.tables import DeviceTables, table_shards
     from longcat_ascend.model.parallel import Shard
 
-    own = table_shards(context.config, Shard(rank, cards))
+    own = table_shards(context.config, Shard(rank, ranks))
     if place == "device":
         gather = DeviceTables(context, own)
     elif place == "mapped":
@@ -66,11 +69,11 @@ def overwrite(checkpoint, table, row, values):
         file.write(bytes(values.bfloat16().view(torch.uint8).tolist()))
 
 
-@pytest.mark.parametrize("cards", [1, 2, 8, 16])
+@pytest.mark.parametrize("ranks", [1, 2, 8, 16])
 @pytest.mark.parametrize("place", ["device", "mapped", "staged"])
-def test_the_cards_columns_make_up_the_checkpoints_rows(checkpoint, place, cards):
+def test_the_ranks_columns_make_up_the_checkpoints_rows(checkpoint, place, ranks):
     rows = some_rows(checkpoint.config)
-    found = [build(place, context_of_checkpoint(checkpoint), rank, cards)(rows) for rank in range(cards)]
+    found = [build(place, context_of_checkpoint(checkpoint), rank, ranks)(rows) for rank in range(ranks)]
     assert torch.equal(torch.cat(found, dim=1), stored_rows(checkpoint, rows))
 
 
@@ -93,11 +96,11 @@ def huge(tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("place", "cards"), [("mapped", 1), ("mapped", 8), ("staged", 8)])
-def test_host_rows_beyond_2_to_the_31(huge, place, cards):
+@pytest.mark.parametrize(("place", "ranks"), [("mapped", 1), ("mapped", 8), ("staged", 8)])
+def test_host_rows_beyond_2_to_the_31(huge, place, ranks):
     checkpoint, rows = huge
-    last_cards = build(place, context_of_checkpoint(checkpoint), cards - 1, cards)(rows)
-    assert torch.equal(last_cards, stored_rows(checkpoint, rows)[:, -3072 // cards :])
+    last_ranks = build(place, context_of_checkpoint(checkpoint), ranks - 1, ranks)(rows)
+    assert torch.equal(last_ranks, stored_rows(checkpoint, rows)[:, -3072 // ranks :])
 
 
 def _device_rows(folder, rows, wrap):
@@ -129,7 +132,7 @@ def chosen_tables(checkpoint, dtype=torch.bfloat16):
 
 
 @pytest.mark.parametrize("fault", ["registration fails", "last rows are wrong"])
-def test_the_cpu_gathers_where_the_probe_fails(checkpoint, monkeypatch, fault):
+def test_the_cpu_gathers_where_the_self_test_fails(checkpoint, monkeypatch, fault):
     from vllm_ascend.models.deepseek_v41.engram import npu as engram
 
     assert chosen_tables(checkpoint) == "MappedTables"
@@ -146,6 +149,28 @@ def test_the_cpu_gathers_where_the_probe_fails(checkpoint, monkeypatch, fault):
     monkeypatch.setenv("LONGCAT_ASCEND_MAPPED_GATHER", "on")
     with pytest.raises(UserError, match="MAPPED_GATHER=on does not work here.*(207000|differ)"):
         chosen_tables(checkpoint)
+
+
+@pytest.mark.parametrize(
+    "release", ["4.19.90-2107.6.0.0098.oe1.bclinux.aarch64", "5.10.0-216.0.0.115.oe2203sp4", "5.4"]
+)
+def test_no_memory_is_registered_on_an_old_kernel_unless_the_user_insists(checkpoint, monkeypatch, release):
+    monkeypatch.setattr(platform, "release", lambda: release)
+    assert chosen_tables(checkpoint) == "StagedTables"
+    monkeypatch.setenv("LONGCAT_ASCEND_MAPPED_GATHER", "on")
+    assert chosen_tables(checkpoint) == "MappedTables"
+
+
+def test_the_cpu_gathers_after_a_start_that_died_registering(checkpoint, monkeypatch):
+    from vllm_ascend.models.deepseek_v41.engram import npu as engram
+
+    with monkeypatch.context() as crashing:
+        crashing.setattr(engram._host_library(), "aclrtHostRegisterV2", lambda *_: os._exit(9))
+        child = multiprocessing.get_context("fork").Process(target=chosen_tables, args=(checkpoint,))
+        child.start()
+        child.join()
+    assert child.exitcode == 9
+    assert chosen_tables(checkpoint) == "StagedTables"
 
 
 def test_cpu_binding_is_told_to_leave_the_pages_alone(checkpoint, monkeypatch):

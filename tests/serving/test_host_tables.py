@@ -37,9 +37,10 @@ def test_a_bad_value_is_refused_before_any_worker_starts(small, monkeypatch):
         EngineArgs(model=str(small), skip_tokenizer_init=True).create_engine_config()
 
 
-@full
 @pytest.mark.emulator
-@pytest.mark.parametrize(("gather", "kind", "waits"), [("on", "MappedTables", 0), ("off", "StagedTables", 1)])
+@pytest.mark.parametrize(
+    ("gather", "kind", "waits"), [pytest.param("on", "MappedTables", 0, marks=full), ("off", "StagedTables", 1)]
+)
 def test_exact_in_graphs_with_mtp(small, small_reference, gather, kind, waits):
     with Engine(small, HOST | {"LONGCAT_ASCEND_MAPPED_GATHER": gather}, **DRAFTS, **PROBE) as engine:
         engine.workers("watch_steps")
@@ -64,6 +65,7 @@ def test_data_parallel_with_mtp(small, small_reference, tmp_path, gather):
 def test_auto_moves_tables_that_do_not_fit_and_engines_share_one_copy(tmp_path, capfd):
     checkpoint = write_random(tmp_path, oe_vocab_size_ratio=401)  # in float32, 0.78 GiB beside 0.2 GiB of weights
     reference, cramped = load(checkpoint), {"LONGCAT_ASCEND_EMULATED_MEMORY_BYTES": str(1 << 29)}
+    cramped["LONGCAT_ASCEND_MAPPED_GATHER"] = "on"  # whatever this machine's kernel
     with Engine(checkpoint, cramped, **PROBE) as survivor:
         with Engine(checkpoint, cramped, tensor_parallel_size=2, **PROBE) as pair:
             assert survivor.workers("tables") + pair.workers("tables") == ["MappedTables"] * 3

@@ -1,6 +1,7 @@
 """The n-gram tables in host memory, once for the node. The device reads them in place, or else the CPU does."""
 
 import ctypes
+import platform
 import weakref
 from itertools import accumulate
 
@@ -14,7 +15,8 @@ from vllm_ascend.device.device_op import DeviceOperator
 
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.errors import UserError
-from longcat_ascend.host.shared_memory import shared_bytes
+from longcat_ascend.host.risky_step import RiskyStep
+from longcat_ascend.host.shared_memory import shared_bytes, why_devices_cannot_map
 from longcat_ascend.model.load_context import LoadContext
 from longcat_ascend.model.ngram.tables import TableShard, reads_back, table_name
 from longcat_ascend.spec.kernel_options import table_choices, variable
@@ -29,13 +31,18 @@ def host_tables(context: LoadContext, own: list[TableShard]) -> "MappedTables | 
     # Otherwise vllm-ascend's CPU binding has each worker drag the shared pages to its own NUMA node.
     register_pinned_host_memory()
     _, wish = table_choices()
-    if wish != "off":
+    step = RiskyStep("reading them", repr((context.checkpoint.folder, platform.release())))
+    obstacle = (why_devices_cannot_map() or step.earlier_failure()) if wish == "auto" else ""
+    if wish != "off" and not obstacle:
         try:
-            return MappedTables(context, own, tables)
+            with step.watched():
+                return MappedTables(context, own, tables)
         except Exception as error:  # CANN, Triton's compiler and the loader each have their own
             if wish == "on":
                 raise UserError(f"{variable('mapped_gather')}=on does not work here ({error}). Unset it.") from error
-            logger.warning("The device cannot read the n-gram tables in host memory: %s", error)
+            obstacle = str(error)
+    if obstacle:
+        logger.warning("LongCat self-test: the device cannot read the n-gram tables in host memory: %s.", obstacle)
     logger.info("The CPU gathers the n-gram rows, at the cost of one wait for the device in each step.")
     return StagedTables(context, own, tables)
 
@@ -46,7 +53,7 @@ def shared_tables(checkpoint: Checkpoint, model_dtype: torch.dtype) -> torch.Ten
     stored = {name: checkpoint.stored[name] for name in map(table_name, range(config.ngram_tables))}
     dtype = model_dtype if any(tensor.spec.dtype == "F32" for tensor in stored.values()) else torch.bfloat16
     files = [tensor.shard.stat() for tensor in stored.values()]
-    # Any write moves a file's ctime, which no tool can set back. KernelOptions are left out, since mounts differ.
+    # Any write moves a file's ctime, which no tool can set back. Paths are left out, since mounts differ.
     versions = [(file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files]
     identity = repr((dtype, versions, [(tensor.spec, tensor.offset) for tensor in stored.values()]))
 
@@ -55,8 +62,9 @@ def shared_tables(checkpoint: Checkpoint, model_dtype: torch.dtype) -> torch.Ten
 
     def fill(memory: memoryview) -> None:
         logger.info("Reading %.1f GiB of n-gram tables into this node's shared memory.", len(memory) / 2**30)
-        for name, target in zip(stored, as_rows(memory).split(config.ngram_rows), strict=True):
-            target.copy_(checkpoint.tensor(name))
+        for number, target in enumerate(as_rows(memory).split(config.ngram_rows)):
+            target.copy_(checkpoint.tensor(table_name(number)))
+            logger.info("Read n-gram table %d of %d.", number + 1, config.ngram_tables)
 
     return as_rows(shared_bytes(identity, sum(config.ngram_rows) * config.ngram_width * dtype.itemsize, fill))
 
