@@ -10,12 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import vllm_ascend.ops  # noqa: F401  # entered from our model, its modules import each other in a circle
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from vllm.distributed import get_tp_group
 from vllm_ascend.worker.worker import NPUWorker
 
 from longcat_ascend.accuracy.recording import MAIN, MTP
+from longcat_ascend.model.attention.indexer import Indexer
+from longcat_ascend.model.attention.mla import Attention
+from longcat_ascend.model.layers import AddNorm, Mlp
+from longcat_ascend.model.moe import Moe, Router
 from longcat_ascend.patches import check_switches
 
 
@@ -36,21 +41,21 @@ class Taps:
         self.prefix = f"{inputs[2]}." if isinstance(inputs[2], int) else ""  # the MTP head's step
 
     def _tap(self, path: str, module: nn.Module, inputs: tuple, output: Any) -> None:
-        keep, kind = partial(self._keep, path), type(module).__name__
+        keep = partial(self._keep, path)
         if path == "embedding":
             keep("output", output)
-        elif kind == "AddNorm":
+        elif isinstance(module, AddNorm):
             # A norm that quantises is judged with the MLP that reads its codes.
-            keep("output", output[0] if isinstance(output[0], Tensor) else module.get_submodule("norm")(output[1]))
+            keep("output", output[0] if isinstance(output[0], Tensor) else module.norm(output[1]))
             keep("sum", output[1])
-        elif kind == "Attention":
+        elif isinstance(module, Attention):
             keep("output", output[0], is_partial=True)
-        elif (kind in ("Mlp", "Moe") and ".experts." not in path) or path == "eh_proj":
+        elif (isinstance(module, Mlp | Moe) and ".experts." not in path) or path == "eh_proj":
             keep("output", output, is_partial=True)
-        elif kind == "Router":
+        elif isinstance(module, Router):
             keep("weights", output[0])
             keep("experts", output[1])
-        elif kind == "Indexer":
+        elif isinstance(module, Indexer):
             latent = inputs[0]
             keep("latent", latent if isinstance(latent, Tensor) else latent.codes.float() * latent.scales[:, None])
             keep("selection", output[:, 0])

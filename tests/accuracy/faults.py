@@ -221,13 +221,14 @@ def head_scaled(worker):
 
 
 @fault("layers.1.mlp", "identity")
-def identity_term_on_every_card(worker):
-    with patch.object(_main(worker, "layers.1.mlp"), "adds_identity", True):
+def identity_term_twice(worker):
+    """As if both ranks had added it."""
+    with _changed(_main(worker, "layers.1.mlp").kinds[1], lambda is_identity: 2 * is_identity):
         yield
 
 
-@fault("layers.0.input_layernorm.1", "sum over the cards")
-def sum_over_cards_doubled(worker):
+@fault("layers.0.input_layernorm.1", "sum over the ranks")
+def sum_over_ranks_doubled(worker):
     from longcat_ascend.model.parallel import TokenLayout
 
     reduce, mlp = TokenLayout.reduce, _main(worker, "layers.0.mlps.0")

@@ -17,7 +17,7 @@ from longcat_ascend.quantize import quantize
 from longcat_ascend.spec.engine import EngineSpec
 from tests.accuracy import faults
 
-TWO_RANKS = ["identity_term_on_every_card", "sum_over_cards_doubled"]
+TWO_RANKS = ["identity_term_twice", "sum_over_ranks_doubled"]
 LEFT_TO_FULL = [
     *("window_one_long", "latent_norm_gain_off", "query_norm_gain_off", "two_experts_swapped"),
     *("draft_inputs_swapped", "head_scaled"),

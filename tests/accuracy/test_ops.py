@@ -20,7 +20,7 @@ def report(tmp_path):
 def test_every_op_that_computes_values_is_compared_and_passes(report):
     findings = report().findings
     untried = set(REQUIRED_OPS) - {finding.aspect for finding in findings}
-    judged_as_sets = {"npu_lightning_indexer", "npu_quant_lightning_indexer", "npu_moe_gating_top_k"}
+    judged_as_sets = {"npu_lightning_indexer", "npu_quant_lightning_indexer"}
     assert untried == judged_as_sets | {"npu_format_cast", "npu_scatter_nd_update_"}  # the last runs as ..._sk
     assert all(finding.passed for finding in findings)
 
@@ -29,10 +29,10 @@ def test_a_wrong_op_is_named_with_the_setting_that_avoids_it(report):
     with misbehaving("prolog_scales_the_latent"), misbehaving("swiglu_halves_swapped"):
         found = report()
     causes = {finding.aspect: finding.cause for finding in found.findings if not finding.passed}
-    assert (found.first.block, found.first.aspect) == ("layers.0.self_attn.0", "npu_mla_prolog_v3")
-    assert "1.1 times" in found.first.cause
-    assert "set LONGCAT_ASCEND_PROLOG=off" in found.first.cause
-    assert "no other path" in causes["npu_swiglu"]
+    assert found.first.aspect in {"npu_swiglu", "npu_mla_prolog_v3"}  # an op, before any trial that it spoils
+    assert "1.1 times" in causes["npu_mla_prolog_v3"]
+    assert "set LONGCAT_ASCEND_PROLOG=off" in causes["npu_mla_prolog_v3"]
+    assert "set LONGCAT_ASCEND_FUSED_SWIGLU=off" in causes["npu_swiglu"]
     assert "npu_grouped_matmul" not in causes
 
 
