@@ -227,7 +227,7 @@ def identity_term_twice(worker):
         yield
 
 
-@fault("layers.0.input_layernorm.1", "sum over the ranks")
+@fault("layers.0.input_layernorm.1", "all-reduce")
 def sum_over_ranks_doubled(worker):
     from longcat_ascend.model.parallel import TokenLayout
 
