@@ -1,0 +1,36 @@
+"""KV connectors, which move cache pages out of an engine and back. We serve two, and refuse the rest."""
+
+from collections.abc import Collection, Mapping
+
+from vllm.config import VllmConfig
+
+from longcat_ascend.checkpoint.reader import Checkpoint
+from longcat_ascend.errors import UserError
+from longcat_ascend.serving.kv_connectors import handoff, host_cache
+from longcat_ascend.spec.engine import PD_CONNECTOR, EngineSpec
+
+
+def set_up_connector(vllm_config: VllmConfig, checkpoint: Checkpoint, engine: EngineSpec) -> None:
+    transfer = vllm_config.kv_transfer_config
+    name = transfer.kv_connector if transfer else None
+    if name not in (None, host_cache.CONNECTOR, PD_CONNECTOR):
+        raise UserError(
+            f"longcat-ascend does not serve KV transfer by {name}. Use --kv-offloading-size for a host cache, "
+            f"or {PD_CONNECTOR} for prefill apart from decode."
+        )
+    if transfer and transfer.kv_connector_module_path not in (None, handoff.CONNECTOR_MODULE):
+        raise UserError("longcat-ascend does not serve KV transfer by a module of your own: drop its module path.")
+    if name == PD_CONNECTOR:
+        _refuse_other_options(transfer.kv_connector_extra_config, handoff.OPTIONS)
+        handoff.set_up(transfer, engine)
+    elif name or engine.kv_offloading_size is not None:
+        _refuse_other_options(transfer.kv_connector_extra_config if transfer else {}, host_cache.OPTIONS)
+        host_cache.set_up(vllm_config, checkpoint, engine)
+
+
+def _refuse_other_options(given: Mapping[str, object], served: Collection[str]) -> None:
+    if others := [option for option in given if option not in served]:
+        raise UserError(
+            f"longcat-ascend does not serve {', '.join(others)} in kv_connector_extra_config. "
+            f"It takes {', '.join(served)}."
+        )

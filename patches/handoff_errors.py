@@ -1,0 +1,42 @@
+"""Target: how vLLM's engine core admits a request, and how it fails one whose pages did not come, for our connector.
+
+Why: a connector first sees a request inside the scheduler, where an exception ends the engine, so it cannot refuse one.
+And a failed transfer reaches the client as "Internal server error", though a second try would succeed.
+Goes when: connectors can refuse a request, and a failed transfer carries an error of its own.
+"""
+
+import functools
+from typing import Any
+
+from vllm.outputs import RequestError
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine.core import EngineCore
+
+TARGETS = (
+    "vllm.v1.engine.core:EngineCore.preprocess_add_request",
+    "vllm.v1.core.sched.scheduler:Scheduler._handle_failed_recving",
+)
+_PAGES_LOST = RequestError(
+    "kv_transfer_failed",
+    "The decoder could not pull this prompt's KV cache from the prefiller, which may have stopped. Send it again.",
+    retryable=True,
+)
+
+
+@functools.cache
+def apply(ours: Any) -> None:
+    preprocess, handle_failures = EngineCore.preprocess_add_request, Scheduler._handle_failed_recving
+
+    def admitted(core: Any, message: Any) -> tuple[Any, int]:
+        request, wave = preprocess(core, message)
+        if isinstance(connector := core.scheduler.get_kv_connector(), ours):
+            connector.admit(request)
+        return request, wave
+
+    def with_their_cause(scheduler: Any, requests: set[str]) -> set[str]:
+        failed = handle_failures(scheduler, requests)
+        if isinstance(scheduler.connector, ours) and not scheduler.recompute_kv_load_failures:
+            scheduler.grammar_compile_error_reqs |= dict.fromkeys(failed, _PAGES_LOST)  # errors by request, of any kind
+        return failed
+
+    EngineCore.preprocess_add_request, Scheduler._handle_failed_recving = admitted, with_their_cause

@@ -1,0 +1,217 @@
+"""The prefix cache in host memory and on a disk. A broken store still gives right answers, so hits are asserted."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from longcat_ascend.checkpoint.synthetic import write_random
+from longcat_ascend.errors import UserError
+from longcat_ascend.spec.engine import EngineSpec
+from longcat_ascend.spec.memory import MemoryBudget
+from tests.engine import DTYPE, Engine, Request, random_prompt
+from tests.serving.test_mtp import assert_exact_with_drafts, coin, mtp, reference  # noqa: F401
+from tests.serving.test_startup import configure
+
+# ruff: noqa: F811
+GIB = 2**30
+HOST_BLOCKS = 6
+TWO_PAGES = 270  # and the three tokens on which their draft rows rest
+
+
+def with_disk(folder, **tier):
+    tiers = [{"type": "fs", "root_dir": str(folder)} | tier]
+    return offloading(secondary_tiers=tiers)
+
+
+def offloading(**options):
+    transfer = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": options}
+    return {"kv_transfer_config": transfer}
+
+
+def hits_by_source(llm):
+    metrics = [metric for metric in llm.get_metrics() if metric.name == "vllm:prompt_tokens_cached_by_source"]
+    return {metric.labels["source"]: metric.value for metric in metrics}
+
+
+def finish_stores_and_forget_the_devices_prefixes(llm):
+    for _ in range(1000):
+        if llm.reset_prefix_cache():
+            return
+        llm.llm_engine.engine_core.get_output()
+        time.sleep(0.01)
+    raise TimeoutError("pages are still held")
+
+
+def returning(engine, reference, prompts):
+    """Sends prompts that the devices no longer hold, and returns the tokens that each source gave."""
+    engine.call(finish_stores_and_forget_the_devices_prefixes)
+    before = engine.call(hits_by_source)
+    assert_exact_with_drafts(engine, reference, [Request(prompt, 5) for prompt in prompts])
+    return {name: hits - before[name] for name, hits in engine.call(hits_by_source).items() if hits > before[name]}
+
+
+def cached_for_tenant(llm, prompt, salt):
+    from vllm import SamplingParams
+
+    finish_stores_and_forget_the_devices_prefixes(llm)
+    request = {"prompt_token_ids": prompt, "cache_salt": salt}
+    return llm.generate(request, SamplingParams(max_tokens=2), use_tqdm=False)[0].num_cached_tokens
+
+
+def process_id(llm):
+    return os.getpid()
+
+
+def processes(engine):
+    parent = psutil.Process(engine.call(process_id))
+    return [parent, *parent.children(recursive=True)]
+
+
+def shared_segments(creators):
+    """The size of each System V segment that one of these processes made."""
+    names, *rows = map(str.split, Path("/proc/sysvipc/shm").read_text().splitlines())
+    segments = [dict(zip(names, map(int, row), strict=True)) for row in rows]
+    return [segment["size"] for segment in segments if segment["cpid"] in {process.pid for process in creators}]
+
+
+@pytest.fixture(scope="module")
+def disk(tmp_path_factory):
+    return tmp_path_factory.mktemp("disk")
+
+
+@pytest.fixture(scope="module")
+def options(reference, disk):
+    block = MemoryBudget(reference.weights.checkpoint.config, EngineSpec(dtype=DTYPE, draft_tokens=3), 0).block_bytes()
+    sizes = {"kv_offloading_size": (HOST_BLOCKS + 0.5) * block / GIB, "num_gpu_blocks_override": 8}
+    graphs = {"cudagraph_mode": "FULL_DECODE_ONLY"}
+    return (
+        sizes
+        | with_disk(disk)
+        | {"tensor_parallel_size": 2, "speculative_config": mtp(3), "compilation_config": graphs}
+    )
+
+
+@pytest.fixture(scope="module")
+def engine(coin, options):
+    with Engine(coin, **options) as engine:
+        yield engine
+
+
+def test_two_ranks_share_one_copy_which_gives_the_same_logprobs_and_drafts(engine, reference):
+    """These prompts fill the host cache, so a copy for each rank would not fit."""
+    prompts = [random_prompt(TWO_PAGES, f"host {number}") for number in range(HOST_BLOCKS // 2)]
+    assert returning(engine, reference, prompts) == {}
+    assert returning(engine, reference, [prompt + [9, 8] for prompt in prompts]) == {"host": HOST_BLOCKS * 128}
+
+
+def test_a_page_whose_next_tokens_differ_is_not_reloaded(engine, reference):
+    stem = random_prompt(TWO_PAGES, "stem")
+    returning(engine, reference, [stem])
+    assert returning(engine, reference, [stem[:257] + random_prompt(9, "other")]) == {"host": 128}
+
+
+def test_what_the_host_has_evicted_comes_from_the_disk_unless_its_file_is_cut_short(engine, reference, disk):
+    first, second, *others = (random_prompt(TWO_PAGES, f"disk {number}") for number in range(2 + HOST_BLOCKS // 2))
+    for prompts in ([first], [second], others):
+        returning(engine, reference, prompts)
+    assert returning(engine, reference, [first]) == {"disk": 256}
+    for file in disk.rglob("*.bin"):
+        os.truncate(file, 4096)
+    assert returning(engine, reference, [second]) == {}
+
+
+def test_cache_salt_separates_tenants(engine):
+    prompt = random_prompt(140, "salt")
+    assert [engine.call(cached_for_tenant, prompt, salt) for salt in ("a", "b", "a", "b")] == [0, 0, 128, 128]
+
+
+def test_the_cache_takes_the_size_asked_for_and_no_file(engine, options):
+    [size] = shared_segments(processes(engine))
+    assert 0.9 < size / (options["kv_offloading_size"] * GIB) <= 1
+    assert not [area.path for one in processes(engine) for area in one.memory_maps() if "vllm_offload" in area.path]
+
+
+@pytest.mark.full
+def test_a_killed_engine_leaves_no_memory_behind_and_the_next_one_reads_its_disk(coin, reference, options, tmp_path):
+    prompt, options = random_prompt(TWO_PAGES, "restart"), options | with_disk(tmp_path) | {"tensor_parallel_size": 1}
+    killed = Engine(coin, **options)
+    for prompts in ([prompt], [random_prompt(5, "while the disk is written")]):
+        returning(killed, reference, prompts)
+    owners = processes(killed)
+    assert shared_segments(owners)
+    for process in owners:
+        process.kill()
+    psutil.wait_procs(owners, 30)
+    assert not shared_segments(owners)
+    with Engine(coin, **options) as engine:
+        assert returning(engine, reference, [prompt]) == {"disk": 256}
+
+
+@pytest.mark.full
+def test_int8_pages_come_back_as_they_left(small):
+    int8 = {"kv_cache_dtype": "int8", "attention_config": {"indexer_kv_dtype": "int8"}, "dtype": "bfloat16"}
+    requests = [Request(random_prompt(TWO_PAGES, "int8"))]
+    with Engine(small, kv_offloading_size=0.05, enforce_eager=True, **int8) as engine:
+        _, [from_the_device] = engine.answer(requests), engine.answer(requests)
+        engine.call(finish_stores_and_forget_the_devices_prefixes)
+        [from_the_host] = engine.answer(requests)
+        assert engine.call(hits_by_source)["host"] == 256
+    assert from_the_host.logprobs == from_the_device.logprobs
+
+
+def disk_folder(checkpoint, root, **options):
+    transfer = configure(checkpoint, kv_offloading_size=0.1, **with_disk(root), **options).kv_transfer_config
+    return Path(transfer.kv_connector_extra_config["secondary_tiers"][0]["root_dir"])
+
+
+def test_other_weights_at_the_same_path_get_another_folder_on_the_disk(tmp_path):
+    checkpoint, root = write_random(tmp_path / "model"), tmp_path / "disk"
+    first = disk_folder(checkpoint, root)
+    assert first == disk_folder(checkpoint, root)
+    assert first.stat().st_mode & 0o777 == 0o700
+    assert first != disk_folder(checkpoint, root, kv_cache_dtype="int8")
+    shutil.rmtree(checkpoint)
+    assert first != disk_folder(write_random(checkpoint, seed=1), root)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"kv_offloading_size": 60_000},
+            r"host cache takes 60000.0 GiB and a margin, but only .* Lower --kv-offloading-size",
+        ),
+        ({"kv_offloading_size": 30_000, "data_parallel_size": 2}, "30000 GiB for each of 2 data-parallel ranks"),
+        ({"kv_offloading_size": 0}, "needs a size"),
+        (offloading(), "needs a size"),
+        ({"kv_offloading_size": 1, "kv_offloading_backend": "lmcache"}, "drop --kv-offloading-backend"),
+        (offloading(cpu_bytes_to_use=GIB, spec_name="FSOffloadingSpec"), "drop spec_name"),
+        (offloading(cpu_bytes_to_use=GIB, canonical_layout=True), "does not serve canonical_layout"),
+        (offloading(cpu_bytes_to_use=GIB, secondary_tiers=[{"type": "p2p"}]), "one tier behind the host cache"),
+        ({"kv_offloading_size": 1} | with_disk("/dev/null/cache"), "disk cache cannot use /dev/null/cache"),
+        ({"kv_transfer_config": {"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_producer"}}, "KV transfer by"),
+    ],
+)
+def test_refused_at_start_up(small, options, message):
+    with pytest.raises((UserError, ValueError), match=message):
+        configure(small, **options)
+
+
+def test_too_little_memory_beside_the_tables_names_both(monkeypatch):
+    from types import SimpleNamespace
+
+    from longcat_ascend.host import shared_memory
+    from longcat_ascend.patches.host_cache_memory import HostCacheSpec
+
+    monkeypatch.setattr(shared_memory, "available_bytes", lambda: GIB)
+    config = SimpleNamespace(engine_id="engine", parallel=SimpleNamespace(data_parallel_index=0))
+    spec = SimpleNamespace(config=config, num_chunks=2, kv_bytes_per_chunk=GIB)
+    with pytest.raises(UserError, match="host cache take 2.0 GiB .* only 1.0 GiB .* --kv-offloading-size: the n-gram"):
+        HostCacheSpec._create_shared_region(spec, 0)
+    spec.num_chunks = 0
+    with pytest.raises(UserError, match="smaller than one block"):
+        HostCacheSpec._create_shared_region(spec, 0)
