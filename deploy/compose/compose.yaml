@@ -12,15 +12,19 @@ services:
       args:
         - BASE_IMAGE
     command: serve ${FLAGS:-}
+    env_file: # so that any variable there, such as HCCL_* or LONGCAT_ASCEND_*, reaches the engine
+      - {path: .env, required: false}
     environment:
       VLLM_API_KEY: ${VLLM_API_KEY:?set it in .env, for example to the output of openssl rand -hex 32}
       LONGCAT_SOURCE: ${SOURCE:-local}
       LONGCAT_MODEL: ${MODEL:-/weights}
       LONGCAT_DEVICES: ${DEVICES:-8}
       LONGCAT_PORT: ${PORT:-8000}
+      LONGCAT_HOST_CACHE_GIB: ${HOST_CACHE_GIB:-0}
+      HOSTS: "" # or adding a host would restart every engine
       HF_HUB_CACHE: /weights
       MODELSCOPE_CACHE: /weights
-      # These are passed on only if set.
+      # These are passed on from your shell too.
       HF_TOKEN:
       HF_ENDPOINT:
       HF_HUB_OFFLINE:
@@ -36,7 +40,10 @@ services:
         target: /weights
         bind: {create_host_path: false}
       - device-logs:/root/ascend/log
+      - cache:/root/.cache # compiled kernels, and the self-test's note of a trial that crashed
     shm_size: ${SHARED_MEMORY:-16gb}
+    ulimits:
+      memlock: -1 # the driver pins the host memory that a device reads
     init: true
     restart: unless-stopped
     stop_grace_period: 330s # the entrypoint drains for 300
@@ -52,3 +59,4 @@ services:
       timeout: 10s
 volumes:
   device-logs:
+  cache:

@@ -3,6 +3,7 @@ image: ""
 imagePullSecrets: []
 
 # A Secret with the key VLLM_API_KEY. Its other keys, such as HF_TOKEN, become variables too. Required.
+# With layout=disaggregated it must also hold LONGCAT_ASCEND_KV_SECRET, which clients never see.
 secretName: ""
 
 weights:
@@ -10,7 +11,10 @@ weights:
   model: /weights # a folder in the volume, which is mounted at /weights, or the name on the hub
   volume: {} # any volume source, such as {persistentVolumeClaim: {claimName: longcat}}. Required.
 
+layout: replicas # or disaggregated: some engines only prefill, and the others only decode
 replicas: 1
+prefill: {replicas: 1, flags: []} # with layout=disaggregated. A role's flags follow `flags` below
+decode: {replicas: 1, flags: []}
 nodesPerReplica: 1 # above 1, a replica is a LeaderWorkerSet group, with data and expert parallelism
 devicesPerNode: 8
 npuResource: huawei.com/Ascend910 # or huawei.com/ascend-1980, or huawei.com/npu: see `kubectl describe node`
@@ -23,18 +27,24 @@ driverPaths:
 
 modelName: longcat
 port: 8000
-flags: [] # more flags for `vllm serve`
-env: {}
+flags: [] # as `longcat-ascend plan` takes them, such as [-dcp, 8] or [--no-mtp], and any others for `vllm serve`
+hostCacheGiB: 0 # a prefix cache in host memory, for each data-parallel rank
+env: {} # more variables, such as HCCL_* and LONGCAT_ASCEND_*
 startSeconds: 3600 # to download and load 129 GiB, and capture the graphs
 drainSeconds: 300
 sharedMemory: 16Gi
 hostIPC: false # lets replicas on one node share one copy of the n-gram tables, where those are in host memory
-resources: {requests: {}, limits: {}} # CPU and memory
+# By default a pod requests 2 CPUs and 4 GiB for each device, 64 GiB for the n-gram tables, and its host cache.
+resources: {requests: {}, limits: {}}
+schedulerName: "" # volcano, if your device plugin works with that scheduler
+podLabels: {} # these two are for the engines' pods
+podAnnotations: {}
 nodeSelector: {}
 tolerations: []
 
 balancer:
   image: nginx:1.28
+  routerImage: "" # built from deploy/router.Dockerfile. Required with layout=disaggregated
   replicas: 2
   serviceType: ClusterIP
 

@@ -1,6 +1,8 @@
 """From devices and flags to a `vllm serve` command. `plan` prints it, and the image's entrypoint runs it."""
 
 import argparse
+import itertools
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +10,7 @@ from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.weight_format import BFLOAT16, WeightFormat
 from longcat_ascend.errors import UserError
 from longcat_ascend.spec.engine import EngineSpec
-from longcat_ascend.spec.flags import engine_from_flags, given_settings
+from longcat_ascend.spec.flags import add_engine_flags, engine_from_flags, given_settings
 from longcat_ascend.spec.limits import fill_devices
 from longcat_ascend.spec.serve_flags import SERVE_FLAGS
 
@@ -26,6 +28,34 @@ class Node:
     rank: int = 0
     leader: str = "LEADER_ADDRESS"
     rpc_port: int = RPC_PORT
+
+
+def engine_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    add_engine_flags(parser)
+    return parser
+
+
+def split_flags(words: list[str]) -> tuple[list[str], list[str]]:
+    """The flags that `plan` reads, and the rest. Those include vLLM's other ways to write a value, such as `128K`."""
+    starts = [index for index, word in enumerate(words) if index == 0 or re.match(r"--?[a-zA-Z]", word)]
+    known, rest = [], []
+    for start, end in itertools.pairwise([*starts, len(words)]):
+        name, equals, value = words[start].partition("=")
+        flag = [name.replace("_", "-") + equals + value, *words[start + 1 : end]]
+        if _is_read(flag):
+            known += flag
+        else:
+            rest += words[start:end]
+    return known, rest
+
+
+def _is_read(flag: list[str]) -> bool:
+    try:
+        arguments, unread = engine_parser().parse_known_args(flag)
+    except argparse.ArgumentError:
+        return False
+    return not unread and arguments.max_model_len != -1  # vLLM's word for the longest that fits
 
 
 def serving_engine(
@@ -57,7 +87,10 @@ def serving_engine(
 def serve_command(checkpoint: str, engine: EngineSpec, node: Node | None = None, name: str = SERVED_NAME) -> list[str]:
     """For one node. `engine.environment()` goes with it."""
     spread = _node_flags(engine, node) if node and node.count > 1 else []
-    return ["vllm", "serve", checkpoint, *engine.vllm_flags(), *spread, "--served-model-name", name, *SERVE_FLAGS]
+    # vLLM runs the middleware that is named last first, so the key is checked before this one reads a body.
+    affinity = ["--middleware", "longcat_ascend.serving.affinity.KeepRank"] if engine.data_parallel_size > 1 else []
+    layout = [*engine.vllm_flags(), *spread, *affinity]
+    return ["vllm", "serve", checkpoint, *layout, "--served-model-name", name, *SERVE_FLAGS]
 
 
 def _node_flags(engine: EngineSpec, node: Node) -> list[str]:

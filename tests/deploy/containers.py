@@ -17,7 +17,7 @@ from longcat_ascend.host import local_server
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
-KEY = "a-key-for-tests"
+KEY, KV_SECRET = "a-key-for-tests", "a-secret-between-engines"
 # Keeps an emulated engine's start short.
 SMALL_ENGINE = ["--max-model-len", "1024", "--max-num-seqs", "4", "--max-num-batched-tokens", "256"]
 SMALL_ENGINE += ["--num-gpu-blocks-override", "64"]
@@ -37,6 +37,14 @@ def run(name, *arguments, **options):
     if child.returncode:
         raise RuntimeError(child.stdout + child.stderr)
     return child.stdout
+
+
+def free_ports(count):
+    return " ".join(str(local_server.free_port()) for _ in range(count))
+
+
+def addresses(*servers):
+    return " ".join(server.url.removeprefix("http://") for server in servers)
 
 
 def write_program(path, body):
@@ -103,16 +111,55 @@ def helm_container(pod, weights, worker_index=0):
     }
     variables = {"LWS_LEADER_ADDRESS": "localhost"} | ({"VLLM_API_KEY": KEY} if "envFrom" in container else {})
     for entry in container["env"]:
-        value = entry["value"] if "value" in entry else fields[entry["valueFrom"]["fieldRef"]["fieldPath"]]
+        match entry:
+            case {"valueFrom": {"fieldRef": {"fieldPath": path}}}:
+                value = fields[path]
+            case {"valueFrom": {"secretKeyRef": {"key": "LONGCAT_ASCEND_KV_SECRET"}}}:
+                value = KV_SECRET
+            case _:
+                value = entry["value"]
         value = re.sub(r"\$\((\w+)\)", lambda match: variables[match[1]], value)
         variables[entry["name"]] = str(weights) if value == "/weights" else value
     return Container(container.get("args", []), variables)
 
 
-def balancer(replicas, folder, **variables):
+def roll_out(folder, settings, failing_host="none"):
+    """Runs rollout.sh with a stand-in for Docker's engine. Gives its result, and each call as it was rendered."""
+    shutil.copytree(DEPLOY, folder / "deploy", ignore=shutil.ignore_patterns(".env"))
+    (folder / "deploy/compose/.env").write_text(f"VLLM_API_KEY={KEY}\nWEIGHTS=/data\n{settings}\n")
+    compose, log = tool("docker-compose"), folder / "calls.yaml"
+    log.touch()
+    stand_in = f"""
+        shift; files=()
+        while [[ $1 == -f ]]; do files+=(-f "$2"); shift 2; done
+        [[ $1 == config ]] && exec {compose} "${{files[@]}}" "$@"
+        [[ $1 == build ]] && exit
+        host=${{DOCKER_HOST:-here}}; unset DOCKER_HOST
+        config=$({compose} "${{files[@]}}" config --format=json) || exit
+        echo "- [$host, $*, ${{config//$'\\n'/}}]" >>{log}
+        [[ $1 != up || $host != ssh://{failing_host} ]]"""
+    write_program(folder / "bin/docker", stand_in)
+    environment = {"PATH": f"{folder / 'bin'}:{os.environ['PATH']}"}
+    child = subprocess.run([folder / "deploy/compose/rollout.sh"], env=environment, capture_output=True, text=True)
+    return child, [DockerCall(*call) for call in yaml.safe_load(log.read_text()) or []]
+
+
+@dataclass
+class DockerCall:
+    host: str
+    action: str
+    config: dict
+
+    @property
+    def service(self):
+        [service] = self.config["services"].values()
+        return service
+
+
+def balancer(folder, **variables):
     port = local_server.free_port()
     variables |= {
-        "LONGCAT_REPLICAS": " ".join(replica.removeprefix("http://") for replica in replicas),
+        "LONGCAT_INNER_PORTS": variables.get("LONGCAT_INNER_PORTS") or free_ports(4),
         "LONGCAT_LISTEN": f"{local_server.HOST}:{port}",
         "PATH": os.pathsep.join([str(folder / "bin"), str(Path(tool("nginx")).parent), os.environ["PATH"]]),
         "TMPDIR": str(folder),

@@ -1,4 +1,4 @@
-"""Several real servers on loopback, each started by the entrypoint from the rendered chart or Compose files."""
+"""Several real servers on loopback, each started by the entrypoint from the rendered chart."""
 
 import contextlib
 import json
@@ -10,19 +10,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 
-from longcat_ascend.host.local_server import HOST, free_port, session
+from longcat_ascend.host.local_server import free_port, session
 from longcat_ascend.toy import CONVERSATIONS, toy_checkpoint
 from tests.deploy.containers import (
     KEY,
     SMALL_ENGINE,
+    addresses,
     balancer,
-    compose_config,
-    compose_container,
     helm_container,
     helm_objects,
 )
 
-pytestmark = [pytest.mark.full, pytest.mark.emulator]  # on a real host these would all take device 0
+pytestmark = pytest.mark.emulator  # on a real host these would all take device 0
 INTRODUCTION = CONVERSATIONS[0]
 CLIENTS, REQUESTS_EACH = 4, 6
 
@@ -48,8 +47,8 @@ def metric(server, name):
     return [float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{")]
 
 
-def chart(**values):
-    return helm_objects(devicesPerNode=1, port=free_port(), flags=SMALL_ENGINE, **values)
+def chart(*flags, **values):
+    return helm_objects(devicesPerNode=1, port=free_port(), flags=[*SMALL_ENGINE, *flags], **values)
 
 
 def replica(folder):
@@ -66,7 +65,7 @@ def survivor(tmp_path_factory):
 
 @pytest.fixture
 def cluster(survivor, tmp_path):
-    with replica(tmp_path) as victim, balancer([survivor.url, victim.url], tmp_path) as front:
+    with replica(tmp_path) as victim, balancer(tmp_path, LONGCAT_REPLICAS=addresses(survivor, victim)) as front:
         victim.wait_until_healthy()
         yield front.url, victim
 
@@ -95,24 +94,14 @@ def load_with(url, victim, disturb):
     return results
 
 
-def test_a_conversation_keeps_its_prefix_cache_and_a_drained_replica_loses_nothing(cluster, survivor):
+@pytest.mark.full
+def test_a_drained_replica_loses_nothing(cluster):
     url, victim = cluster
-
-    def hits():
-        return [sum(metric(server, "prefix_cache_hits_total")) for server in (survivor, victim)]
-
-    for topic in range(4):
-        messages, before = [{"role": "user", "content": f"{topic} " + "~" * 140}], hits()  # over one cache block
-        for _ in range(3):
-            body = {"messages": messages, "max_tokens": 1}
-            session(KEY).post(f"{url}/v1/chat/completions", json=body, timeout=300).raise_for_status()
-            messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "And?"}]
-        assert sorted(now - then for now, then in zip(hits(), before, strict=True)) == [0, 2 * 128]
-
     assert all(whole for whole, _ in load_with(url, victim, victim.process.terminate))
     assert victim.process.wait(120) == 0
 
 
+@pytest.mark.full
 def test_a_killed_replica_loses_only_the_requests_in_flight(cluster):
     url, victim = cluster
     lost = [early for whole, early in load_with(url, victim, victim.kill) if not whole]
@@ -120,9 +109,10 @@ def test_a_killed_replica_loses_only_the_requests_in_flight(cluster):
     assert len(lost) <= CLIENTS
 
 
+@pytest.mark.full
 def test_the_charts_own_test_passes(survivor, tmp_path):
     container = helm_container(chart()["Pod/cat-check"], toy_checkpoint())
-    with balancer([survivor.url], tmp_path) as front:
+    with balancer(tmp_path, LONGCAT_REPLICAS=addresses(survivor)) as front:
         front.wait_until_healthy()
         container.arguments[-1] = front.url  # in place of the Service's name
         command, variables = container.as_process(tmp_path)
@@ -130,33 +120,36 @@ def test_the_charts_own_test_passes(survivor, tmp_path):
     assert child.returncode == 0, child.stdout + child.stderr
 
 
-def helm_group():
-    group = chart(nodesPerReplica=2)["LeaderWorkerSet/cat-engine"]["spec"]["leaderWorkerTemplate"]
-    return [
-        helm_container(group[role], toy_checkpoint(), rank)
-        for rank, role in enumerate(["leaderTemplate", "workerTemplate"])
-    ]
-
-
-def compose_group():
-    settings = {"VLLM_API_KEY": KEY, "WEIGHTS": toy_checkpoint(), "DEVICES": 1, "PORT": free_port()}
-    settings |= {"FLAGS": " ".join(SMALL_ENGINE), "NODES": 2, "NODE_ADDRESS": HOST, "LEADER": HOST}
-    return [
-        compose_container(compose_config("compose.yaml", "group.yaml", **settings, NODE_RANK=rank, FOLLOWER=follower))
-        for rank, follower in enumerate(["false", "true"])
-    ]
-
-
-@pytest.mark.parametrize("render", [helm_group, compose_group])
-def test_one_engine_across_two_nodes(render, tmp_path):
-    first, second = render()
-    first.variables["LONGCAT_RPC_PORT"] = second.variables["LONGCAT_RPC_PORT"] = str(free_port())
-    with second.started(tmp_path / "follower"), first.started(tmp_path / "leader") as leader:
+@contextlib.contextmanager
+def two_nodes(folder, *flags):
+    group = chart(*flags, nodesPerReplica=2)["LeaderWorkerSet/cat-engine"]["spec"]["leaderWorkerTemplate"]
+    first = helm_container(group["leaderTemplate"], toy_checkpoint())
+    second = helm_container(group["workerTemplate"], toy_checkpoint(), worker_index=1)
+    for node in (first, second):
+        node.variables |= {
+            "LONGCAT_PREFLIGHT": "off",
+            "LONGCAT_RPC_PORT": first.variables.get("LONGCAT_RPC_PORT") or str(free_port()),
+        }
+    with second.started(folder / "follower"), first.started(folder / "leader") as leader:
         leader.wait_until_healthy()
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            assert all(pool.map(says_its_line, [leader.url] * CLIENTS, range(CLIENTS)))
-        tokens_by_node = metric(leader, "generation_tokens_total")
-        assert len(tokens_by_node) == 2
-        assert all(tokens_by_node)
+        yield leader
+
+
+def test_one_engine_across_two_nodes_keeps_each_conversation_on_its_rank(tmp_path):
+    with two_nodes(tmp_path, "--no-mtp", "--enforce-eager") as leader:
+        for topic in range(4):
+            messages = [{"role": "user", "content": f"{topic} " + "~" * 140}]  # over one page
+            for _ in range(2):
+                body = {"messages": messages, "max_tokens": 1}
+                session(KEY).post(f"{leader.url}/v1/chat/completions", json=body, timeout=300).raise_for_status()
+                messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "And?"}]
+        hits_by_node = metric(leader, "prefix_cache_hits_total")
+        assert (len(hits_by_node), sum(hits_by_node), all(hits_by_node)) == (2, 4 * 128, True)
         assert says_its_line(leader.url, "alone", leader.process.terminate)  # one node idle, and the leader draining
         assert leader.process.wait(120) == 0
+
+
+@pytest.mark.full
+def test_tensor_parallel_across_two_nodes(tmp_path):
+    with two_nodes(tmp_path, "-tp", 2, "--enforce-eager") as leader:
+        assert says_its_line(leader.url, "alone")

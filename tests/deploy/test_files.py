@@ -1,10 +1,10 @@
-"""The deployment files, judged by their own tools, and rollout.sh against a stand-in for Docker's engine."""
+"""The deployment files, judged by their own tools."""
 
 import codecs
 import json
 import os
-import shutil
-import subprocess
+import re
+import sys
 
 import pytest
 import yaml
@@ -14,22 +14,25 @@ from tests.deploy.containers import (
     DEPLOY,
     KEY,
     REQUIRED_VALUES,
+    ROOT,
     compose_config,
+    helm_container,
     helm_objects,
     run,
-    tool,
-    write_program,
 )
 
 SETTINGS = {"VLLM_API_KEY": KEY, "WEIGHTS": "/data/longcat"}
+PLAIN_YAML = [path for path in DEPLOY.glob("compose/*.yaml") if "!reset" not in path.read_text()]
+APART = {"layout": "disaggregated", "balancer": {"routerImage": "example.test/router:1"}}
 
 
 @pytest.mark.parametrize(
     "command",
     [
-        ["hadolint", DEPLOY / "Dockerfile"],
+        ["hadolint", *DEPLOY.glob("*Dockerfile")],
         ["shellcheck", *DEPLOY.rglob("*.sh")],
-        ["check-jsonschema", "--builtin-schema=vendor.compose-spec", *DEPLOY.glob("compose/[bcd]*.yaml")],
+        ["check-jsonschema", "--builtin-schema=vendor.compose-spec", *PLAIN_YAML],
+        ["check-jsonschema", "--builtin-schema=vendor.github-workflows", ROOT / ".github/workflows/ci.yml"],
         ["helm", "lint", "--strict", DEPLOY / "helm", "--set-json", json.dumps(REQUIRED_VALUES)],
     ],
     ids=lambda command: command[0],
@@ -43,6 +46,7 @@ def test_the_files_name_this_release_and_its_base_image():
     assert f"vllm-ascend:v{versions.ENGINE['vllm-ascend']}\n" in (DEPLOY / "Dockerfile").read_text()
     assert yaml.safe_load((DEPLOY / "helm/Chart.yaml").read_text())["appVersion"] == ours
     assert compose_config(**SETTINGS)["services"]["engine"]["image"] == f"longcat-ascend:{ours}"
+    assert f"vllm-router=={versions.installed('vllm-router')}\n" in (DEPLOY / "router.Dockerfile").read_text()
 
 
 @pytest.mark.parametrize("count", [1, 8, 16])
@@ -51,7 +55,9 @@ def test_compose_passes_just_the_devices_and_publishes_on_loopback(count):
     wanted = {"davinci_manager", "devmm_svm", "hisi_hdc", *(f"davinci{index}" for index in range(count))}
     assert {device["source"].removeprefix("/dev/") for device in engine["devices"]} == wanted
     assert [port["host_ip"] for port in engine["ports"]] == ["127.0.0.1"]
-    assert not {"privileged", "network_mode"} & engine.keys()
+    assert not {"privileged", "network_mode", "ipc"} & engine.keys()
+    assert engine["ulimits"] == {"memlock": -1}
+    assert {volume["target"]: volume["type"] for volume in engine["volumes"]}["/root/.cache"] == "volume"
 
 
 def test_compose_needs_a_key():
@@ -65,52 +71,20 @@ def test_settings_saved_on_windows(tmp_path):
     assert compose_config(settings_file=tmp_path / "env") == compose_config(**SETTINGS)
 
 
-def roll_out(folder, settings, failing_host="none"):
-    """The result, and each Docker call as (host, action, the service as rendered for it)."""
-    shutil.copytree(DEPLOY, folder / "deploy", ignore=shutil.ignore_patterns(".env"))
-    (folder / "deploy/compose/.env").write_text(f"VLLM_API_KEY={KEY}\nWEIGHTS=/data\n{settings}\n")
-    compose, log = tool("docker-compose"), folder / "calls.yaml"
-    log.touch()
-    stand_in = f"""
-        shift; files=()
-        while [[ $1 == -f ]]; do files+=(-f "$2"); shift 2; done
-        [[ $1 == config ]] && exec {compose} "$@"
-        echo "- [${{DOCKER_HOST:-here}}, $*, $({compose} "${{files[@]}}" config --format=json | tr -d '\\n')]" >>{log}
-        [[ $1 != up || ${{DOCKER_HOST:-}} != ssh://{failing_host} ]]"""
-    write_program(folder / "bin/docker", stand_in)
-    environment = {"PATH": f"{folder / 'bin'}:{os.environ['PATH']}"}
-    child = subprocess.run([folder / "deploy/compose/rollout.sh"], env=environment, capture_output=True, text=True)
-    calls = yaml.safe_load(log.read_text()) or []
-    return child, [(host, action, *config["services"].values()) for host, action, config in calls if action != "build"]
-
-
-def test_replicas_roll_one_at_a_time_and_stop_at_a_failure(tmp_path):
-    child, calls = roll_out(tmp_path, 'HOSTS="192.0.2.1 192.0.2.2 192.0.2.3"', failing_host="192.0.2.2")
-    assert child.returncode != 0
-    steps = [("here", "up --detach"), ("ssh://192.0.2.1", "up --wait"), ("ssh://192.0.2.2", "up --wait")]
-    assert [call[:2] for call in calls] == steps
-    assert calls[0][2]["environment"]["LONGCAT_REPLICAS"] == "192.0.2.1 192.0.2.2 192.0.2.3"
-    assert [call[2]["ports"][0]["host_ip"] for call in calls] == ["127.0.0.1", "192.0.2.1", "192.0.2.2"]
-
-
-def test_a_group_gets_its_ranks_from_one_file(tmp_path):
-    child, calls = roll_out(tmp_path, 'HOSTS="192.0.2.1 192.0.2.2"\r\nLAYOUT=group\r')
-    assert child.returncode == 0, child.stderr
-    balancer, leader, follower = (service for _, action, service in calls if action == "up --detach")
-    assert balancer["environment"]["LONGCAT_REPLICAS"] == "192.0.2.1"
-    names = ("NODES", "NODE_RANK", "NODE_ADDRESS", "LEADER")
-    assert [follower["environment"][f"LONGCAT_{name}"] for name in names] == ["2", "1", "192.0.2.2", "192.0.2.1"]
-    assert [bool(node["healthcheck"].get("disable")) for node in (leader, follower)] == [False, True]
-
-
-@pytest.mark.parametrize("settings", ["", "HOSTS=192.0.2.1,192.0.2.2", "HOSTS=192.0.2.1\nLAYOUT=ring"])
-def test_bad_rollout_settings_touch_no_host(tmp_path, settings):
-    child, calls = roll_out(tmp_path, settings)
-    assert (child.returncode, calls) == (2, [])
+def test_the_image_gets_the_patches_and_installs_with_no_internet(tmp_path):
+    allowed = [line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")]
+    (context := tmp_path / "context").mkdir()
+    run("cp", "--recursive", "--no-dereference", "--parents", *allowed, context, cwd=ROOT)  # as COPY treats a link
+    [options] = re.findall(r"RUN python3 -m pip install (.*) /opt/", (DEPLOY / "Dockerfile").read_text())
+    run(sys.executable, "-m", "pip", "install", *options.split(), "--target", tmp_path / "site", context)
+    installed = {path.name for path in (tmp_path / "site/longcat_ascend/patches").glob("*.py")}
+    assert installed == {path.name for path in (ROOT / "patches").glob("*.py")} != set()
+    assert os.access(context / "deploy/entrypoint.sh", os.X_OK)
 
 
 def test_the_chart_meets_the_kubernetes_schemas_strictly(tmp_path):
-    objects = helm_objects(flags=["--seed", 1], env={"A": 1}, resources={"limits": {"memory": "1Gi"}})
+    objects = helm_objects(**APART, schedulerName="volcano", podLabels={"a": "b"}, podAnnotations={"c": "d"})
+    objects |= helm_objects(flags=["--seed", 1], env={"A": 1}, resources={"limits": {"memory": "1Gi"}})
     # The validator knows no LeaderWorkerSet and would pass anything, so it gets the pods inside.
     group = helm_objects(nodesPerReplica=2, hostIPC=True)["LeaderWorkerSet/cat-engine"]["spec"]["leaderWorkerTemplate"]
     assert group["workerTemplate"]["spec"]["hostIPC"] is True
@@ -145,9 +119,42 @@ def test_only_a_groups_leader_is_probed_scraped_and_sent_requests():
         assert ("livenessProbe" in pod["spec"]["containers"][0]) == leads
 
 
+def test_the_engines_pods_take_a_scheduler_labels_and_room_for_the_host_cache():
+    def pod(**values):
+        return helm_objects(**values)["Deployment/cat-engine"]["spec"]["template"]
+
+    labels = {"team": "a", "app.kubernetes.io/component": "would break the selector"}
+    own = pod(schedulerName="volcano", podLabels=labels, podAnnotations={"b": "c"}, hostCacheGiB=100, devicesPerNode=16)
+    assert own["spec"]["schedulerName"] == "volcano"
+    assert own["metadata"]["labels"] == pod()["metadata"]["labels"] | {"team": "a"}
+    assert own["metadata"]["annotations"] == {"b": "c", "prometheus.io/scrape": "true", "prometheus.io/port": "8000"}
+    assert own["spec"]["containers"][0]["resources"]["requests"] == {"cpu": 32, "memory": "328Gi"}
+    limited = pod(resources={"limits": {"memory": "1Gi"}, "requests": {"cpu": 1}})  # a request may not pass its limit
+    assert limited["spec"]["containers"][0]["resources"]["requests"] == {"cpu": 1}
+
+
+@pytest.mark.parametrize(("nodes", "kind"), [(1, "Deployment"), (2, "LeaderWorkerSet")])
+def test_each_role_has_its_count_and_its_service(nodes, kind):
+    objects = helm_objects(**APART, nodesPerReplica=nodes, prefill={"replicas": 2}, decode={"replicas": 3})
+    front = helm_container(objects["Deployment/cat-balancer"]["spec"]["template"], "").variables
+    for role, count, variable in (("prefill", 2, "LONGCAT_PREFILLERS"), ("decode", 3, "LONGCAT_REPLICAS")):
+        spec = objects[f"{kind}/cat-{role}"]["spec"]
+        pod = spec["template"] if nodes == 1 else spec["leaderWorkerTemplate"]["leaderTemplate"]
+        assert (spec["replicas"], pod["spec"]["hostNetwork"]) == (count, True)
+        assert objects[f"Service/{front[variable]}"]["spec"]["selector"] == pod["metadata"]["labels"]
+        assert helm_container(pod, "").variables["LONGCAT_ROLE"] == role
+    assert not [name for name in objects if name.endswith("-engine")]
+
+
 @pytest.mark.parametrize(
     ("values", "named"),
-    [({"secretName": ""}, "secretName"), ({"weights": {}}, "weights.volume"), ({"replica": 2}, "replica")],
+    [
+        ({"secretName": ""}, "secretName"),
+        ({"weights": {}}, "weights.volume"),
+        ({"replica": 2}, "replica"),
+        ({"layout": "disaggregated"}, "routerImage"),
+        (APART | {"replicas": 2}, "decode.replicas"),
+    ],
 )
 def test_the_chart_names_a_missing_or_misspelt_value(values, named):
     with pytest.raises(RuntimeError, match=named):

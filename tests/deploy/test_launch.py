@@ -1,19 +1,16 @@
 """The one default layout, and each node's part of it."""
 
-import argparse
-
 import pytest
 
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.presets import PUBLISHED
 from longcat_ascend.errors import UserError
-from longcat_ascend.spec.flags import add_engine_flags
-from longcat_ascend.spec.launch import Node, serve_command, serving_engine
+from longcat_ascend.spec.launch import Node, engine_parser, serve_command, serving_engine
 
 
 def engine_for(devices, flags="", nodes=1):
-    add_engine_flags(parser := argparse.ArgumentParser())
-    return serving_engine(parser.parse_args(flags.split()), LongcatConfig.from_dict(PUBLISHED), devices, nodes=nodes)
+    arguments = engine_parser().parse_args(flags.split())
+    return serving_engine(arguments, LongcatConfig.from_dict(PUBLISHED), devices, nodes=nodes)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,6 @@ volumes:
 {{/* Our image with its key and its weights. More variables may follow. */}}
 {{- define "longcat.container" -}}
 image: {{ required "set image to the one that you built from deploy/Dockerfile" .Values.image | quote }}
-securityContext: {allowPrivilegeEscalation: false}
 envFrom:
   - secretRef:
       name: {{ required "set secretName to a Secret that holds VLLM_API_KEY" .Values.secretName | quote }}
@@ -60,23 +59,35 @@ env:
 {{/* A value as a string. `quote` would write a large number as 1e+06. */}}
 {{- define "longcat.word" }}{{ kindIs "string" . | ternary . (toJson .) | quote }}{{ end }}
 
-{{/* An engine's pod. Takes (list $ PART): an engine serves HTTP, and a follower only lends it its devices. */}}
+{{/* CPU and memory, where the user has set neither a request nor a limit, and the devices. */}}
+{{- define "longcat.resources" -}}
+{{- $devices := int .Values.devicesPerNode -}}
+{{- $memory := add 64 (mul 4 $devices) (mul .Values.hostCacheGiB (max 1 (div $devices 8))) -}}
+{{- $usual := dict "cpu" (mul 2 $devices) "memory" (printf "%dGi" $memory) -}}
+{{- range keys (.Values.resources.limits | default dict) }}{{ $_ := unset $usual . }}{{ end -}}
+{{- merge (dict "limits" (dict .Values.npuResource $devices)) (deepCopy .Values.resources) (dict "requests" $usual) | toJson -}}
+{{- end }}
+
+{{/* An engine's pod. Takes (list $ ROLE PART). The part is the role, or a follower that only lends it devices. */}}
 {{- define "longcat.enginePod" -}}
-{{- $serves := eq (last .) "engine" -}}
-{{- $labels := include "longcat.labels" . -}}
+{{- $role := index . 1 -}}
+{{- $serves := eq (last .) $role -}}
+{{- $labels := include "longcat.labels" . | fromYaml -}}
 {{- with first . -}}
 {{- $group := gt (int .Values.nodesPerReplica) 1 -}}
-{{- $paths := concat .Values.driverPaths (ternary (list "/etc/hccn.conf") (list) $group) -}}
+{{- $apart := ne $role "engine" -}}
+{{- $networked := or $group $apart -}}
+{{- $paths := concat .Values.driverPaths (ternary (list "/etc/hccn.conf") (list) $networked) -}}
+{{- $scrape := ternary (dict "prometheus.io/scrape" "true" "prometheus.io/port" (toString .Values.port)) dict $serves -}}
 metadata:
-  labels: {{- $labels | nindent 4 }}
-  {{- if $serves }}
-  annotations:
-    prometheus.io/scrape: "true"
-    prometheus.io/port: {{ quote .Values.port }}
-  {{- end }}
+  labels: {{ merge $labels .Values.podLabels | toJson }}
+  annotations: {{ merge dict .Values.podAnnotations $scrape | toJson }}
 spec:
-  {{- if $group }}
-  hostNetwork: true {{- /* HCCL needs it */}}
+  {{- with .Values.schedulerName }}
+  schedulerName: {{ quote . }}
+  {{- end }}
+  {{- if $networked }}
+  hostNetwork: true {{- /* HCCL and Mooncake need it */}}
   dnsPolicy: ClusterFirstWithHostNet
   {{- end }}
   hostIPC: {{ .Values.hostIPC }}
@@ -88,6 +99,7 @@ spec:
     - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote .Values.sharedMemory }}}}
     {{- end }}
     - {name: device-logs, emptyDir: {}}
+    - {name: cache, emptyDir: {}} {{- /* outlives a crash, so the self-test remembers the trial that caused it */}}
     {{- range $index, $path := $paths }}
     - {name: driver-{{ $index }}, hostPath: {path: {{ quote $path }}}}
     {{- end }}
@@ -95,27 +107,39 @@ spec:
     - name: engine
       args:
         - serve
-        {{- range .Values.flags }}
+        {{- range concat .Values.flags (dig $role "flags" list .Values.AsMap) }}
         - {{ include "longcat.word" . }}
         {{- end }}
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities: {add: [IPC_LOCK]} {{- /* the driver pins the host memory that a device reads */}}
       {{- include "longcat.container" . | nindent 6 }}
         - {name: LONGCAT_MODEL_NAME, value: {{ quote .Values.modelName }}}
         - {name: LONGCAT_PORT, value: {{ quote .Values.port }}}
         - {name: LONGCAT_DEVICES, value: {{ quote .Values.devicesPerNode }}}
         - {name: LONGCAT_START_SECONDS, value: {{ quote .Values.startSeconds }}}
         - {name: LONGCAT_DRAIN_SECONDS, value: {{ quote .Values.drainSeconds }}}
+        - {name: LONGCAT_HOST_CACHE_GIB, value: {{ quote .Values.hostCacheGiB }}}
+        {{- if $networked }}
+        - {name: LONGCAT_NODE_ADDRESS, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+        {{- end }}
+        {{- if $apart }}
+        - {name: LONGCAT_ROLE, value: {{ $role }}}
+        - name: LONGCAT_ASCEND_KV_SECRET
+          valueFrom: {secretKeyRef: {name: {{ quote .Values.secretName }}, key: LONGCAT_ASCEND_KV_SECRET}}
+        {{- end }}
         {{- if $group }}
         - {name: LONGCAT_NODES, value: {{ quote .Values.nodesPerReplica }}}
         - name: LONGCAT_NODE_RANK
           valueFrom: {fieldRef: {fieldPath: "metadata.labels['leaderworkerset.sigs.k8s.io/worker-index']"}}
-        - {name: LONGCAT_NODE_ADDRESS, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
         - {name: LONGCAT_LEADER, value: $(LWS_LEADER_ADDRESS)}
         {{- end }}
-      resources: {{ merge (dict "limits" (dict .Values.npuResource .Values.devicesPerNode)) .Values.resources | toJson }}
+      resources: {{ include "longcat.resources" . }}
       volumeMounts:
         - {{ include "longcat.weightsMount" . }}
         - {name: shm, mountPath: /dev/shm}
         - {name: device-logs, mountPath: /root/ascend/log}
+        - {name: cache, mountPath: /root/.cache}
         {{- range $index, $path := $paths }}
         - {name: driver-{{ $index }}, mountPath: {{ quote $path }}, readOnly: true}
         {{- end }}

@@ -18,10 +18,17 @@ spec:
         - {name: script, configMap: {name: {{ .Release.Name }}-balancer}}
       containers:
         - name: balancer
-          image: {{ quote .Values.balancer.image }}
           command: [sh, /script/balancer.sh]
+          {{- if eq .Values.layout "disaggregated" }}
+          image: {{ required "set balancer.routerImage to the one that you built from deploy/router.Dockerfile" .Values.balancer.routerImage | quote }}
+          env:
+            - {name: LONGCAT_PREFILLERS, value: {{ .Release.Name }}-prefill}
+            - {name: LONGCAT_REPLICAS, value: {{ .Release.Name }}-decode}
+          {{- else }}
+          image: {{ quote .Values.balancer.image }}
           env:
             - {name: LONGCAT_REPLICAS, value: {{ .Release.Name }}-replicas}
+          {{- end }}
             - {name: LONGCAT_PORT, value: {{ quote .Values.port }}}
           securityContext: {runAsUser: 101, allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           resources:

@@ -18,6 +18,7 @@ spec:
         {{- range .Values.checkFlags }}
         - {{ include "longcat.word" . }}
         {{- end }}
+      securityContext: {allowPrivilegeEscalation: false}
       {{- include "longcat.container" . | nindent 6 }}
         - {name: TORCH_DEVICE_BACKEND_AUTOLOAD, value: "0"} # this pod has no NPU, so torch must not load torch_npu
       volumeMounts:
