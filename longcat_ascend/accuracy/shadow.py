@@ -6,14 +6,13 @@ from typing import Any
 import torch
 import torch_npu
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from longcat_ascend.comparison import Measure, Precision
 from longcat_ascend.comparison.measure import relative_errors, scale_symptom
 from longcat_ascend.emulator.formats import set_format
 from longcat_ascend.emulator.ops.cache import PACKED_ROW, unpack_rows
 from longcat_ascend.emulator.ops.kernels import KERNELS
+from longcat_ascend.patches.torch_dispatch import TorchDispatchMode, op_name, tree_leaves, tree_map_only
 
 # A choice among near ties has no one right answer, so the trials judge those as sets. The rest compute nothing.
 _NOT_SHADOWED = ("lightning_indexer", "gating_top_k", "format")
@@ -28,7 +27,7 @@ class Shadow(TorchDispatchMode):
         self.measures: list[Measure] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
-        kwargs, definition = kwargs or {}, _DEFINITIONS.get(op._schema.name)
+        kwargs, definition = kwargs or {}, _DEFINITIONS.get(op_name(op))
         if definition is None or torch_npu.npu.is_current_stream_capturing():
             return op(*args, **kwargs)
         given = inspect.signature(definition).bind(*args, **kwargs).arguments
@@ -38,7 +37,7 @@ class Shadow(TorchDispatchMode):
         sides = [result, [given[name] for name in written]], [expected, [copies[name] for name in written]]
         for found, defined in zip(*map(tree_leaves, sides), strict=True):
             if isinstance(defined, Tensor) and defined.numel():
-                self._compare(op._schema.name.partition("::")[2], found.cpu(), defined)
+                self._compare(op_name(op).partition("::")[2], found.cpu(), defined)
         return result
 
     def _compare(self, name: str, found: Tensor, expected: Tensor) -> None:

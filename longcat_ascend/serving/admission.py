@@ -20,8 +20,11 @@ _PENALTY_RANGE = (1e-6, 1e6)  # beyond it, penalised float32 logits overflow
 def admit(request: EngineCoreRequest, config: VllmConfig) -> None:
     if request.mm_features or request.prompt_embeds is not None:
         raise VLLMValidationError("This model takes only text. Send no images, audio or embeddings.")
-    sampling, longest = request.sampling_params, config.model_config.max_model_len
-    _refuse_what_the_engine_cannot_read(request, longest)
+    _refuse_what_the_engine_cannot_read(request, config.model_config.max_model_len)
+    check_sampling(request.sampling_params, config)
+
+
+def check_sampling(sampling: SamplingParams, config: VllmConfig) -> None:
     for parameter, fault in (*_over_limits(sampling), *_out_of_range(sampling, config.model_config.get_vocab_size())):
         raise VLLMValidationError(f"{parameter} {fault}.", parameter=parameter)
 

@@ -41,7 +41,7 @@ def _register_with_vllm() -> None:
     from longcat_ascend.checkpoint.config import ARCHITECTURE
     from longcat_ascend.patches import prefill_graphs, request_admission, vllm_tables
     from longcat_ascend.serving import startup
-    from longcat_ascend.serving.admission import admit
+    from longcat_ascend.serving.admission import admit, check_sampling
     from longcat_ascend.serving.chat import register_parsers
     from longcat_ascend.serving.hf_config import MODEL_TYPE
     from longcat_ascend.serving.models import LongcatCausalLM, LongcatMtp, SliceLoader
@@ -52,5 +52,5 @@ def _register_with_vllm() -> None:
     register_model_loader(startup.LOAD_FORMAT)(SliceLoader)
     vllm_tables.apply(MODEL_TYPE, startup.StartupHook, startup.Sizes, "longcat_ascend.serving.drafts.MtpConfig")
     prefill_graphs.apply(MODEL_TYPE)
-    request_admission.apply(MODEL_TYPE, admit)
+    request_admission.apply(MODEL_TYPE, admit, check_sampling)
     register_parsers()
