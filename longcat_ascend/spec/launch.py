@@ -66,16 +66,24 @@ def serving_engine(
     nodes: int = 1,
     **defaults: Any,
 ) -> EngineSpec:
-    """The flags, over a server's defaults: MTP, and tensor parallel up to 8 devices and within a node.
-
-    Further devices become data-parallel ranks that share the experts. `devices` is the total of all nodes.
-    """
+    """The flags, over a server's defaults: MTP, and `spread`'s layout. `devices` is the total of all nodes."""
     engine = engine_from_flags(arguments, config, devices, stored_format, draft_tokens=config.mtp_steps, **defaults)
-    given, widest = given_settings(arguments), min(devices // nodes, _WIDEST_BY_DEFAULT)
+    return spread(config, engine, given_settings(arguments), devices, nodes)
+
+
+def spread(
+    config: LongcatConfig, engine: EngineSpec, given: dict[str, Any], devices: int, nodes: int = 1
+) -> EngineSpec:
+    """Tensor parallel up to 8 devices and within a node; further devices become data-parallel ranks.
+
+    The sizes in `given`, the user's own settings, are kept.
+    """
+    width, widest = given.get("tensor_parallel_size"), min(devices // nodes, _WIDEST_BY_DEFAULT)
+    engine = replace(engine, data_parallel_size=given.get("data_parallel_size", 1))
     if "data_parallel_size" in given or devices <= widest:
-        return engine
-    chosen = "tensor_parallel_size" in given or engine.decode_context_parallel_size > 1
-    width = engine.tensor_parallel_size if chosen else fill_devices(config, engine, widest).tensor_parallel_size
+        return fill_devices(config, engine, devices, width)
+    is_chosen = width or engine.decode_context_parallel_size > 1
+    width = fill_devices(config, engine, devices if is_chosen else widest, width).tensor_parallel_size
     count = devices // width
     if nodes == 1:  # the model's sizes divide only by powers of two
         count = 1 << count.bit_length() - 1
@@ -86,10 +94,10 @@ def serving_engine(
 
 def serve_command(checkpoint: str, engine: EngineSpec, node: Node | None = None, name: str = SERVED_NAME) -> list[str]:
     """For one node. `engine.environment()` goes with it."""
-    spread = _node_flags(engine, node) if node and node.count > 1 else []
+    placing = _node_flags(engine, node) if node and node.count > 1 else []
     # vLLM runs the middleware that is named last first, so the key is checked before this one reads a body.
     affinity = ["--middleware", "longcat_ascend.serving.affinity.KeepRank"] if engine.data_parallel_size > 1 else []
-    layout = [*engine.vllm_flags(), *spread, *affinity]
+    layout = [*engine.vllm_flags(), *placing, *affinity]
     return ["vllm", "serve", checkpoint, *layout, "--served-model-name", name, *SERVE_FLAGS]
 
 

@@ -28,6 +28,8 @@ PAGES = {  # what a prefiller tells the decoder
     "remote_port": 1,
     "remote_kv_lease_duration": 120,
     "last_token_id": 5,
+    "handoff": "signed terms",
+    "signature": "abc",
 }
 
 
