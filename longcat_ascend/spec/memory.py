@@ -109,13 +109,16 @@ class MemoryBudget:
         return PAGE * self.engine.decode_context_parallel_size
 
     def block_bytes(self) -> int:
-        """The indexer cache is whole on every rank, even where the KV cache is sharded."""
         config, engine = self.config, self.engine
         float_row = (config.kv_lora_rank + config.qk_rope_head_dim) * self._float_bytes
         kv_row = int8_kv_row_bytes(config) if engine.int8_kv_cache else float_row
+        return PAGE * (2 * config.num_layers + engine.draft_tokens) * kv_row + self.indexer_block_bytes()
+
+    def indexer_block_bytes(self) -> int:
+        """The indexer cache is whole on every rank, even where the KV cache is sharded."""
+        config, engine = self.config, self.engine
         key = config.index_head_dim + 2 if engine.int8_indexer_cache else config.index_head_dim * self._float_bytes
-        kv_caches, indexers = 2 * config.num_layers + engine.draft_tokens, config.num_layers + bool(engine.draft_tokens)
-        return PAGE * kv_caches * kv_row + self.block_tokens() * indexers * key
+        return self.block_tokens() * (config.num_layers + bool(engine.draft_tokens)) * key
 
     def cache_per_token(self) -> int:
         return self.block_bytes() // self.block_tokens()
@@ -136,17 +139,18 @@ class MemoryBudget:
         held = math.ceil(context / self.block_tokens()) * self.block_tokens()
         return min(self.cache_tokens() // held, self.engine.max_num_seqs) * self.engine.data_parallel_size
 
-    def host_memory(self) -> dict[str, int]:
-        """Bytes on a node that runs the whole engine, beside the processes themselves."""
+    def host_memory(self, nodes: int = 1, replicas: int = 1) -> dict[str, int]:
+        """Bytes on each of the engine's `nodes`, or on one with `replicas` engines, beside the processes themselves."""
+        caches = math.ceil(self.engine.data_parallel_size / nodes) * replicas
         return {
             TABLES: table_bytes(self.config) if self.engine.has_host_tables else 0,
-            "host cache": int((self.engine.kv_offloading_size or 0) * GIB) * self.engine.data_parallel_size,
-            "vLLM's token tables": self.token_table() * self.engine.ranks,
+            "host cache": int((self.engine.kv_offloading_size or 0) * GIB) * caches,
+            "vLLM's token tables": self.token_table() * self.engine.ranks * replicas // nodes,
         }
 
     def host_cache_tokens(self) -> int:
-        """In the whole engine. Ranks share one copy, unless each holds its own part of a sharded KV cache."""
-        block = self.block_bytes() * self.engine.decode_context_parallel_size
+        """In the whole engine. The host keeps one copy of each row, however many ranks hold it."""
+        block = self.changed(decode_context_parallel_size=1).block_bytes() * self.engine.decode_context_parallel_size
         return self.host_memory()["host cache"] // block * self.block_tokens()
 
     def needs_host_tables(self, cache_bytes: int | None = None) -> bool:
