@@ -1,5 +1,6 @@
 """Make the interpreter of PyPI's triton pass for triton-ascend: repair it, and add Ascend's dialect."""
 
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -32,13 +33,25 @@ def _pose_as_ascend() -> None:
     triton.backends.backends.clear()  # vLLM turns triton off unless exactly one driver is active
     triton.backends.backends["ascend"] = types.SimpleNamespace(driver=driver, compiler=None)
     triton.runtime.driver.set_active(driver)
-    invent("triton.language.extra.cann.extension", __getattr__=placeholders("triton-ascend"))
+    extension = {"sort": _sort, "get_element": _get_element}
+    invent("triton.language.extra.cann.extension", **extension, __getattr__=placeholders("triton-ascend"))
     tl.semantic.TritonSemantic.arange = _arange  # Ascend's block sizes need not be powers of two
     triton._utils.is_power_of_two = lambda size: True
 
 
 def _arange(semantic: Any, start: int, end: int, *, ret_ty: Any = None) -> Any:
     return semantic.tensor(semantic.builder.create_make_range(None, start, end), tl.block_type(tl.int32, [end - start]))
+
+
+def _sort(x: Any, dim: int = -1, descending: bool = False) -> Any:
+    if dim not in (-1, len(x.shape) - 1):
+        raise ValueError("triton-ascend sorts only the last dimension")
+    data = np.sort(x.handle.data)
+    return tl.tensor(Handle(data[..., ::-1].copy() if descending else data, x.handle.dtype), x.type)
+
+
+def _get_element(x: Any, indices: tuple) -> Any:
+    return tl.tensor(Handle(x.handle.data[tuple(map(operator.index, indices))].reshape(1), x.handle.dtype), x.dtype)
 
 
 def _repair() -> None:

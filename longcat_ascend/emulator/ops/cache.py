@@ -1,4 +1,4 @@
-"""Writes to paged caches, and the row format of the int8 latent cache."""
+"""Writes to paged caches, and the row format of the int8 KV cache."""
 
 import torch
 from torch import Tensor
@@ -40,9 +40,10 @@ def pack_rows(latent: Tensor, rope: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def unpack_rows(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The kernel multiplies in the query's dtype, so the vendor's golden function rounds each restored value to it."""
     codes, rope, scales = rows.split(_PACKED_BYTES, 1)
     latent = codes.unflatten(1, (-1, TILE)) * scales.view(torch.float32)[..., None]
-    return latent.flatten(1), rope.view(_packed_rope_dtype(dtype)).float()
+    return latent.flatten(1).to(dtype).float(), rope.view(_packed_rope_dtype(dtype)).float()
 
 
 def write_slots(cache: Tensor, slots: Tensor, rows: Tensor) -> None:

@@ -96,6 +96,29 @@ def test_the_int8_cache_stands_for_its_restored_values():
     assert_attends_to_its_indices(run("npu_kv_quant_sparse_flash_attention", **call), paged, plain)
 
 
+def test_restored_values_are_rounded_to_the_querys_dtype():
+    paged = Paged(REQUESTS)
+    call, plain = int8_arguments(paged)
+    rounded = {name: plain[name].to(bf16) for name in ("query", "query_rope", "key", "key_rope", "value")}
+    out = run("npu_kv_quant_sparse_flash_attention", **call | {"query": call["query"].to(bf16)})
+    assert out[:-2].equal(run(NAME, **plain | rounded)[0][:-2])
+
+
+@pytest.mark.parametrize("is_int8", [False, True])
+def test_statistics_merge_parts_of_the_keys_and_an_empty_part_weighs_nothing(is_int8):
+    paged = Paged([(3, 40), (2, 20), (1, 0)])
+    call, plain = int8_arguments(paged)
+    name = "npu_kv_quant_sparse_flash_attention_vllm" if is_int8 else NAME
+    call, indices = call if is_int8 else plain, plain["sparse_indices"]
+    options = {"sparse_mode": 0, "return_softmax_lse": True}
+    parts = [indices[..., :5], indices[..., 5:], torch.full_like(indices, -1)]
+    found = [run(f"_C_ascend::{name}", **call | options | {"sparse_indices": part.contiguous()}) for part in parts]
+    outputs, maxima, sums = (torch.stack(column) for column in zip(*found, strict=True))
+    weights = (maxima + sums.log()).softmax(0)[:, 0, :, :, None]
+    close((outputs * weights).sum(0)[:5], run(NAME, **plain)[0][:5])
+    assert not outputs[:, 5].any() and not sums[:, 0, 5].any()  # the request with no keys
+
+
 @limits(
     ({"attention_mode": 0}, "attention_mode must be"),
     ({"sparse_block_size": 2}, "not emulated"),
