@@ -18,16 +18,18 @@ from longcat_ascend.checkpoint.weight_format import WeightFormat
 from longcat_ascend.comparison import Judge, Measure, Precision
 from longcat_ascend.comparison.judge import positions
 from longcat_ascend.maths.int8 import quantize_rows
-from longcat_ascend.model.attention.paged_cache import PagedBatch, PagedCache
+from longcat_ascend.model.attention.paged_cache import IndexerCache, PagedBatch, PagedCache
+from longcat_ascend.model.attention.sharded_spread import MOST_FETCHED_TOKENS
 from longcat_ascend.model.attention.step import Step, StepPlanner
 from longcat_ascend.model.load_context import LoadContext
-from longcat_ascend.model.parallel import Shard
+from longcat_ascend.model.parallel import Shard, TokenLayout
 from longcat_ascend.spec.engine import EngineSpec
 from longcat_ascend.spec.kernel_options import KernelOptions
 from longcat_ascend.spec.limits import PAGE
 
 Built = TypeVar("Built", bound=nn.Module)
 _DECODED = 4  # tokens of each request in the second step, as with three drafts
+_ALONE = Shard()
 
 
 @dataclass(frozen=True)
@@ -59,31 +61,40 @@ class SeededCheckpoint(Checkpoint):
 
 
 class Fixture:
-    """A model of one layer with some `sizes` changed, and requests of the given `lengths`."""
+    """A model of one layer with some `sizes` changed, and requests of the given `lengths`.
 
-    def __init__(self, setup: TrialSetup, lengths: list[int], **sizes: Any) -> None:
+    With a `shard`, every tensor-parallel rank must run it at once, and the KV cache is sharded if the engine's is.
+    """
+
+    def __init__(self, setup: TrialSetup, lengths: list[int], shard: Shard = _ALONE, /, **sizes: Any) -> None:
         precision, self.lengths = setup.precision, lengths
+        self._sharing = min(shard.count, setup.engine.decode_context_parallel_size)
         self.config = replace(setup.config, num_layers=1, **sizes)
         checkpoint = SeededCheckpoint(self.config, precision.weight_format)
         engine = EngineSpec(
+            decode_context_parallel_size=self._sharing,
             int8_kv_cache=precision.int8_kv_cache,
             int8_indexer_cache=precision.int8_indexer_cache,
             max_num_batched_tokens=sum(lengths),
         )
-        self.context = LoadContext(checkpoint, setup.device, precision.dtype, setup.kernels, Shard(), Shard(), engine)
+        self.context = LoadContext(checkpoint, setup.device, precision.dtype, setup.kernels, shard, Shard(), engine)
         self.judge = Judge(checkpoint, precision)
         self._generator = torch.Generator().manual_seed(0)
-        # Pages in descending order. Nobody owns the first or the last; the table's last row is the padding's.
-        pages = -(-max(lengths) // PAGE)
-        width = max(pages, self.config.max_position_embeddings // PAGE if setup.thorough else 0) + 1
-        self._pages = len(lengths) * pages + 2
-        self._table = torch.zeros(len(lengths) + 1, width, dtype=torch.int32)
-        self._table[:-1, :pages] = torch.arange(self._pages - 2, 0, -1).view(-1, pages)
+        # Blocks in descending order, in a table of the full width. Nobody owns the first block or the last.
+        block = PAGE * self._sharing
+        blocks = -(-max(lengths) // block)
+        self._blocks = len(lengths) * blocks + 2
+        width = max(blocks, self.config.max_position_embeddings // block) + 1
+        self._table = torch.zeros(len(lengths) + 1, width, dtype=torch.int32)  # the last row is the padding's
+        self._table[:-1, :blocks] = torch.arange(self._blocks - 2, 0, -1).view(-1, blocks)
         self._request = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
         self.positions = positions(lengths)
-        self._is_decoded = self.positions >= (torch.tensor(lengths) - _DECODED)[self._request]
-        self._slots = self._table[self._request, self.positions // PAGE] * PAGE + self.positions % PAGE
-        self._caches: list[Tensor] = []
+        self.is_decoded = self.positions >= (torch.tensor(lengths) - _DECODED)[self._request]
+        of_token = self._table[self._request, self.positions // block]
+        is_here = self.positions // PAGE % self._sharing == shard.rank % self._sharing
+        self._slots = torch.where(is_here, of_token * PAGE + self.positions % PAGE, -1)
+        self._indexer_slots = of_token * block + self.positions % block
+        self._caches: list[tuple[Tensor, Tensor]] = []  # each one's memory, and the slots that may be written
 
     def random(self, width: int) -> Tensor:
         """A row for each token, exact in the model's dtype."""
@@ -101,42 +112,49 @@ class Fixture:
             registered.clear()
             registered.update(before)
         for cache in module.modules():
-            if isinstance(cache, PagedCache):  # with a spare page in front, where slot -1 could land
-                memory = torch.zeros(
-                    1 + self._pages, PAGE, 1, cache.width, dtype=cache.dtype, device=self.context.device
-                )
-                cache.kv_cache = (memory[1:],)
-                self._caches.append(memory)
+            if isinstance(cache, PagedCache):
+                self._allocate(cache)
         return module
 
-    def steps(self) -> Iterator[tuple[Step, Tensor]]:
+    def _allocate(self, cache: PagedCache) -> None:
+        """With a spare page in front, where slot -1 could land."""
+        per_block, slots = (self._sharing, self._indexer_slots) if isinstance(cache, IndexerCache) else (1, self._slots)
+        shape = 1 + self._blocks * per_block, PAGE, 1, cache.width
+        memory = torch.zeros(shape, dtype=cache.dtype, device=self.context.device)
+        cache.kv_cache = (memory[1:],)
+        self._caches.append((memory, slots[slots >= 0]))
+
+    def steps(self, split: tuple[bool, bool] = (False, False)) -> Iterator[tuple[Step, Tensor]]:
         """Every request's first chunk, then a decode step with padding. With each, the tokens that its rows hold."""
-        planner, lengths, is_decoded = StepPlanner(self.context), torch.tensor(self.lengths), self._is_decoded
-        for wanted, known, padding in ((~is_decoded, lengths - _DECODED, 0), (is_decoded, lengths, _DECODED)):
-            rows = wanted.nonzero()[:, 0]
-            counts = [*self._request[rows].bincount().tolist(), *[padding] * bool(padding)]
-            parts = (
-                torch.tensor(counts).cumsum(0),
-                torch.tensor([*known.tolist(), 0][: len(counts)]),
-                self._table[: len(counts)],
-                torch.cat([self._slots[rows], torch.full((padding,), -1)]),
-            )
-            ends, key_lengths, table, slots = (self.on_device(part.int()) for part in parts)
-            if self.context.kernels.split_tokens:  # a rank then sees requests whose queries are all on other ranks
-                ends, key_lengths, table = (torch.cat([torch.zeros_like(x[:1]), x]) for x in (ends, key_lengths, table))
+        planner, lengths, shard = StepPlanner(self.context), torch.tensor(self.lengths), self.context.tp_shard
+        for is_decode, is_split in zip((False, True), split, strict=True):
+            rows, padding = (self.is_decoded == is_decode).nonzero()[:, 0], _DECODED * is_decode
+            batch = self._batch(rows, lengths if is_decode else lengths - _DECODED, padding)
             rows = torch.cat([rows, rows.new_zeros(padding)])
-            batch = PagedBatch(ends, key_lengths, table, slots, longest=max(self.lengths))
-            yield planner(batch, self.on_device(self.positions[rows])), rows
+            tokens = TokenLayout(len(rows), shard, is_split)
+            yield planner(batch, self.on_device(self.positions[rows]), tokens), rows
+
+    def _batch(self, rows: Tensor, known: Tensor, padding: int) -> PagedBatch:
+        counts = [*self._request[rows].bincount().tolist(), *[padding] * bool(padding)]
+        lengths, table = [*known.tolist(), 0][: len(counts)], self._table[: len(counts)]
+        # A padded step is planned as for a graph. In the other, the first request seems too long to fetch its pages.
+        sizes = [] if padding else list(zip(counts, [MOST_FETCHED_TOKENS + 1, *lengths[1:]], strict=True))
+        if self.context.kernels.split_tokens and self.context.tp_shard.count == 1:
+            # As a rank sees a request whose queries are all on other ranks.
+            counts, lengths, table = [0, *counts], [0, *lengths], torch.cat([torch.zeros_like(table[:1]), table])
+        slots = torch.cat([self._slots[rows], torch.full((padding,), -1)])
+        parts = torch.tensor(counts).cumsum(0), torch.tensor(lengths), table, slots
+        ends, key_lengths, table, slots = (self.on_device(part.int()) for part in parts)
+        return PagedBatch(ends, key_lengths, table, slots, max(self.lengths), sizes)
 
     def in_order(self, first: Tensor, second: Tensor) -> Tensor:
         """The two steps' results, as whole sequences on the CPU."""
         rows = torch.cat([first.cpu(), second.cpu()[:-_DECODED]])
-        rows = rows[self._is_decoded.int().argsort(stable=True).argsort()]
+        rows = rows[self.is_decoded.int().argsort(stable=True).argsort()]
         return rows.float() if rows.is_floating_point() else rows
 
     def stray_writes(self, block: str) -> Measure:
-        unused = torch.ones((1 + self._pages) * PAGE, dtype=torch.bool).index_fill_(0, PAGE + self._slots, False)
-        strays = sum(int(memory.cpu().flatten(0, 2)[unused].count_nonzero()) for memory in self._caches)
+        strays = any(m.cpu().flatten(0, 2).index_fill(0, PAGE + slots, 0).any() for m, slots in self._caches)
         symptom = "padding, which has slot -1, was written to the cache"
         errors = torch.tensor([torch.inf if strays else 0.0])
         return Measure(block, "cache", errors, self.judge.floored(torch.zeros(1)), symptom)

@@ -1,10 +1,11 @@
-"""One layer at the published sizes, in each card's shard, is within every op's limits. Shapes only."""
+"""One layer at the published sizes, in each rank's shard, is within every op's limits. Shapes only."""
 
 import itertools
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -30,26 +31,36 @@ def test_every_op_accepts_every_share(tmp_path, chip):
     subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], check=True)
 
 
-def run_blocks(checkpoint, precision, cards, is_fastest):
+def run_blocks(checkpoint, precision, ranks, is_fastest):
     from longcat_ascend.model.decoder import Layer
     from longcat_ascend.model.parallel import Shard
     from longcat_ascend.selftest.fixture import Fixture, TrialSetup
 
-    setup = TrialSetup(
-        checkpoint.config, torch.device("npu", 0), precision, KernelOptions(*[is_fastest] * 4, split_tokens=False)
-    )
-    fixture, shard = Fixture(setup, [2100, 9]), Shard(cards - 1, cards)
+    kernels = KernelOptions(**{field.name: is_fastest for field in fields(KernelOptions)})
+    setup = TrialSetup(checkpoint.config, torch.device("npu", 0), precision, kernels)
+    fixture, shard = Fixture(setup, [2100, 9]), Shard(ranks - 1, ranks)
     fixture.context = replace(fixture.context, checkpoint=checkpoint, tp_shard=shard, engine_shard=shard)
-    fixture.context = replace(
-        fixture.context, engine=replace(fixture.context.engine, enable_expert_parallel=not is_fastest)
-    )
     layer = fixture.build(Layer, "layers.0")
-    for step, rows in fixture.steps():
-        x = torch.empty(len(rows), checkpoint.config.hidden_size, dtype=torch.bfloat16, device="npu")
-        attended, selection = layer.self_attn[0](layer.input_layernorm[0](x, x)[0], step)
-        outputs = [attended, layer.self_attn[1](x, step, selection)[0], layer.mlps[1](x, layer.mlp(x).clone)]
-        assert selection.shape == (len(rows), 1, 2048)
-        assert [output.shape for output in outputs] == [x.shape] * 3
+    with patch("longcat_ascend.model.parallel.get_tp_group", lambda: AlikeRanks(ranks)):
+        for step, _ in fixture.steps(split=(is_fastest and ranks > 1, False)):
+            tokens = step.spread.tokens
+            x = tokens.own(torch.empty(tokens.count, checkpoint.config.hidden_size, dtype=torch.bfloat16, device="npu"))
+            assert [output.shape for output in layer(x, x, step, tokens)] == [x.shape] * 2
+
+
+class AlikeRanks:
+    """A tensor-parallel group's shapes, with no other rank."""
+
+    world_size = 1  # so there is no all-reduce
+
+    def __init__(self, count):
+        self.count = count
+
+    def all_gather(self, rows, dim):
+        return torch.cat([rows] * self.count, dim)
+
+    def reduce_scatter(self, rows, dim):
+        return rows.chunk(self.count, dim)[0]
 
 
 def main(folder):
@@ -58,11 +69,10 @@ def main(folder):
             written = write_sparse(
                 folder / precision.weight_format.name, PUBLISHED | {"num_layers": 1}, precision == INT8
             )
-            for cards, is_fastest in itertools.product((1, 2, 4, 8), (True, False)):
-                run_blocks(Checkpoint.open(written), precision, cards, is_fastest)
-    # vllm-ascend's own scatter and float attention stand in for torch_npu's.
-    ran = {event.name.rpartition("::")[2].removesuffix("sk") for event in events if "::npu_" in event.name}
-    assert ran - {"npu_sparse_flash_attention"} == set(REQUIRED_OPS), ran ^ set(REQUIRED_OPS)
+            for ranks, is_fastest in itertools.product((1, 2, 4, 8), (True, False)):
+                run_blocks(Checkpoint.open(written), precision, ranks, is_fastest)
+    ran = {event.name.rpartition("::")[2].removesuffix("sk") for event in events}  # vllm-ascend's scatter stands in
+    assert ran >= set(REQUIRED_OPS), set(REQUIRED_OPS) - ran
 
 
 if __name__ == "__main__":

@@ -1,14 +1,16 @@
-"""Other paths, dtypes and sizes, each on an engine of its own."""
+"""Other kernel options, dtypes and sizes, each on an engine of its own."""
+
+from dataclasses import fields
 
 import pytest
 import torch
 
 from longcat_ascend.checkpoint.synthetic import write_random
 from longcat_ascend.reference import load
+from longcat_ascend.spec.kernel_options import KernelOptions, variable
 from tests.engine import DTYPE, Engine, Request, assert_exact, assert_within_noise, random_prompt
 
-PATHS = ("PROLOG", "PAGE_SHIFT", "FLOAT32_GATES", "SECOND_STREAM", "SPLIT_TOKENS")
-TRODDEN = {f"LONGCAT_ASCEND_{path}": "off" for path in PATHS}
+FALLBACKS = {variable(field.name): "off" for field in fields(KernelOptions)}
 full = pytest.mark.full
 
 
@@ -18,10 +20,10 @@ def mixed(lengths, new_tokens=4):
 
 @pytest.mark.parametrize(
     ("environment", "eager"),
-    [(TRODDEN, False), pytest.param(TRODDEN, True, marks=full), pytest.param({}, True, marks=full)],
-    ids=["trodden-graph", "trodden-eager", "default-eager"],
+    [(FALLBACKS, False), pytest.param(FALLBACKS, True, marks=full), pytest.param({}, True, marks=full)],
+    ids=["fallbacks-graph", "fallbacks-eager", "default-eager"],
 )
-def test_paths_are_exact(small, small_reference, environment, eager):
+def test_kernel_options_are_exact(small, small_reference, environment, eager):
     with Engine(small, environment, enforce_eager=eager) as engine:
         assert_exact(small_reference, engine.answer(mixed([1, 15, 62, 79, 126, 129, 254, 300])))
 
@@ -51,7 +53,7 @@ def test_other_checkpoints_need_no_option(tmp_path, sizes):
         assert_exact(load(tmp_path), engine.answer(mixed([2, topk - 2, topk + 100])))
 
 
-@pytest.mark.parametrize("environment", [{}, pytest.param(TRODDEN, marks=full)], ids=["default", "trodden"])
+@pytest.mark.parametrize("environment", [{}, pytest.param(FALLBACKS, marks=full)], ids=["default", "fallbacks"])
 def test_bfloat16_is_the_default_and_as_close_as_the_reference_in_it(small, small_reference, environment):
     requests = [Request(random_prompt(n, "bf16"), 8, sampling={"prompt_logprobs": 4}) for n in (100, 300)]
     with Engine(small, environment, dtype="auto", max_model_len=None) as engine:

@@ -30,6 +30,8 @@ def npu_rotary_mul(
     mode("rotary_mode", rotary_mode, ("half", "interleave"))
     unemulated(rotate=rotate)
     require(input.dim() in (3, 4), "input must have 3 or 4 dimensions")
+    # The page allows 3; ops-transformer's rope_interleaved_tiling.cpp of November 2025 does not.
+    require(input.dim() == 4 or rotary_mode == "half", "input must have 4 dimensions when interleaved")
     *outer, width = input.shape
     expect("input", input, FLOATS, (*outer, range(2, 896, 2)), strided=True)
     expect("r1", r1, input.dtype, (*((1, size) for size in outer), width), strided=True)

@@ -6,9 +6,11 @@ import torch
 import torch_npu
 from torch import nn
 
-from longcat_ascend.model.attention.paged_cache import PagedCache
+from longcat_ascend.model.attention.paged_cache import IndexerCache
+from longcat_ascend.model.attention.rope import rotate_pairs, rotate_pairs_plainly
 from longcat_ascend.model.attention.step import Step
-from longcat_ascend.model.layers import Linear, Norm, Quantized, as_operand, quantize
+from longcat_ascend.model.layers import Norm
+from longcat_ascend.model.linear import Quantized, Rows, as_operand, linear, quantize
 from longcat_ascend.model.load_context import LoadContext
 
 
@@ -19,42 +21,40 @@ class Indexer(nn.Module):
         super().__init__()
         config = context.config
         self.heads, self.width = config.index_n_heads, config.index_head_dim
-        self.wq_b = Linear(context, f"{at}.wq_b")
-        self.wk = Linear(context, f"{at}.wk")
+        self.rotate = rotate_pairs if context.kernels.index_rope else rotate_pairs_plainly
+        self.wq_b = linear(context, f"{at}.wq_b")
+        self.wk = linear(context, f"{at}.wk")
         self.k_norm = Norm(context, f"{at}.k_norm", epsilon=config.index_norm_eps)
         gate_weight = context.read(f"{at}.weights_proj.weight", dtype=torch.float32)
         self.gate_weight = as_operand(gate_weight / math.sqrt(self.heads * self.width))
 
         self.is_int8 = context.engine.int8_indexer_cache
         self.gate_dtype = torch.float32 if context.kernels.float32_gates else context.dtype
-        self.keys = PagedCache(f"{at}.keys", self.width, torch.int8 if self.is_int8 else context.dtype)
+        self.keys = IndexerCache(f"{at}.keys", self.width, torch.int8 if self.is_int8 else context.dtype)
         if self.is_int8:
             self.gate_dtype = torch.float16
-            self.key_scales = PagedCache(f"{at}.key_scales", 1, torch.float16)
+            self.key_scales = IndexerCache(f"{at}.key_scales", 1, torch.float16)
             self.hadamard = _hadamard(self.width).to(context.device, context.dtype)
 
     def write_cache(self, x: torch.Tensor, step: Step) -> torch.Tensor | None:
         """Caches the keys, even while no query needs them. Returns the heads' weights if there is ranking to do."""
-        keys = torch_npu.npu_rotary_mul(self.k_norm(self.wk(x))[:, None], *step.index_rope, "interleave")
+        keys = step.spread.gather(self.rotate(self.k_norm(self.wk(x))[:, None], step.indexer_rope))
         if self.is_int8:
             keys, scales = self._quantize(keys)
-            self.key_scales.write(step.slots, scales)
-        self.keys.write(step.slots, keys)
+            self.key_scales.write(step.indexer_slots, scales)
+        self.keys.write(step.indexer_slots, keys)
         return (x.float() @ self.gate_weight).to(self.gate_dtype) if step.selection.ranking else None
 
-    def forward(self, query_latent: torch.Tensor | Quantized, gates: torch.Tensor | None, step: Step) -> torch.Tensor:
-        """int32 [T, 1, index_topk]: the positions that each token attends to, then -1."""
+    def forward(self, query_latent: Rows, gates: torch.Tensor | None, step: Step) -> torch.Tensor:
+        """int32 [queries, 1, index_topk]: the positions that each query attends to, then -1."""
         ranking = step.selection.ranking
         if ranking is None:
             return step.selection.fixed
         # The latent carries the attention's q scale. A positive factor on every score changes no ranking.
-        queries = self.wq_b(query_latent).view(-1, self.heads, self.width)
-        queries = step.split.own(torch_npu.npu_rotary_mul(queries, *step.index_rope, "interleave"))
-        assert gates is not None
-        gates = step.split.own(gates)
+        queries = self.rotate(self.wq_b(query_latent).view(-1, self.heads, self.width), step.indexer_rope)
         keys = self.keys.pages.view(-1, ranking.page, 1, self.width)
         requests = {
-            "actual_seq_lengths_query": step.split.batch.query_ends,
+            "actual_seq_lengths_query": step.spread.batch.query_ends,
             "actual_seq_lengths_key": ranking.key_lengths,
             "block_table": ranking.block_table,
             "layout_query": "TND",
@@ -68,7 +68,7 @@ class Indexer(nn.Module):
             best = torch_npu.npu_quant_lightning_indexer(codes, keys, gates, scales, key_scales, 0, 0, **requests)
         else:
             best, _ = torch_npu.npu_lightning_indexer(queries, keys, gates, **requests)
-        return step.selection.complete(step.split.gathered(best))
+        return step.selection.complete(best)
 
     def _quantize(self, heads: torch.Tensor) -> Quantized:
         """The rotation keeps dot products and spreads an outlier over all lanes, which int8 then holds better."""

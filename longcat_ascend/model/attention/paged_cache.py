@@ -1,6 +1,8 @@
 """Paged caches, as vLLM's attention backend interface wants them described."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionMetadataBuilder
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
-from vllm_ascend.core.kv_cache_interface import AscendMLAAttentionSpec
+from vllm_ascend.core.kv_cache_interface import AscendMLAAttentionSpec, AscendSFAIndexerCacheSpec
 from vllm_ascend.device.device_op import DeviceOperator
 
 from longcat_ascend.spec.limits import PAGE
@@ -23,9 +25,12 @@ class PagedBatch:
 
     query_ends: torch.Tensor  # [requests], the running total of new tokens
     key_lengths: torch.Tensor  # [requests], new tokens included
-    block_table: torch.Tensor  # [requests, pages]
-    slots: torch.Tensor  # [tokens], -1 for padding
+    block_table: torch.Tensor  # [requests, blocks]; a block is one page on each rank that shares the KV cache
+    slots: torch.Tensor  # [tokens], -1 for padding and for tokens whose page is on another rank
     longest: int  # no request is longer, now or in any replay
+    sizes: Sequence[
+        tuple[int, int]
+    ] = ()  # on the host: each request's new tokens and at most its keys; none in a graph
 
 
 class BatchBuilder(AttentionMetadataBuilder):
@@ -40,15 +45,19 @@ class BatchBuilder(AttentionMetadataBuilder):
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> PagedBatch:
         if common_attn_metadata.num_actual_tokens <= self.max_tokens_in_a_graph:  # vLLM captures prefills from here
             return self.build_for_cudagraph_capture(common_attn_metadata)
-        return self._batch(common_attn_metadata, int(common_attn_metadata.seq_lens_cpu_upper_bound.numpy().max()))
+        count = common_attn_metadata.num_reqs
+        starts = common_attn_metadata.query_start_loc_cpu[: count + 1].tolist()
+        lengths = common_attn_metadata.seq_lens_cpu_upper_bound[:count].tolist()
+        sizes = [(end - start, length) for (start, end), length in zip(pairwise(starts), lengths, strict=True)]
+        return self._batch(common_attn_metadata, max(lengths), sizes)
 
     def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> PagedBatch:
         return self._batch(common_attn_metadata, self.vllm_config.model_config.max_model_len)
 
     @staticmethod
-    def _batch(common: Any, longest: int) -> PagedBatch:
+    def _batch(common: Any, longest: int, sizes: Sequence[tuple[int, int]] = ()) -> PagedBatch:
         query_ends = common.query_start_loc[1 : common.num_reqs + 1]
-        return PagedBatch(query_ends, common.seq_lens, common.block_table_tensor, common.slot_mapping, longest)
+        return PagedBatch(query_ends, common.seq_lens, common.block_table_tensor, common.slot_mapping, longest, sizes)
 
 
 class CacheBackend(AttentionBackend):
@@ -74,13 +83,14 @@ class CacheBackend(AttentionBackend):
 
     @staticmethod
     def get_runtime_shapes_and_dtypes(spec: Any, num_blocks: int, **_: Any) -> tuple[tuple, tuple]:
-        return ((num_blocks * spec.block_size // PAGE, PAGE, 1, spec.head_size),), (spec.dtype,)
+        pages = num_blocks * spec.block_size // PAGE * getattr(spec, "sfa_dcp_replicated_indexer_size", 1)
+        return ((pages, PAGE, 1, spec.head_size),), (spec.dtype,)
 
 
 class PagedCache(nn.Module, AttentionLayerBase):
     """One row of `width` values for each token. vLLM allocates it after loading; all caches share page numbers."""
 
-    kv_cache: tuple[torch.Tensor]
+    kv_cache: tuple[torch.Tensor, ...] = ()
 
     def __init__(self, name: str, width: int, dtype: torch.dtype) -> None:
         super().__init__()
@@ -89,7 +99,10 @@ class PagedCache(nn.Module, AttentionLayerBase):
 
     @property
     def pages(self) -> torch.Tensor:
-        return self.kv_cache[0]
+        """One scratch page while vLLM measures memory."""
+        return (
+            self.kv_cache[0] if self.kv_cache else torch.zeros(1, PAGE, 1, self.width, dtype=self.dtype, device="npu")
+        )
 
     def batch(self) -> PagedBatch | None:
         """The current step's; None while vLLM measures memory, before any cache exists."""
@@ -103,6 +116,16 @@ class PagedCache(nn.Module, AttentionLayerBase):
         return CacheBackend
 
     def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
-        block_size = vllm_config.cache_config.block_size
-        spec = AscendMLAAttentionSpec(block_size=block_size, num_kv_heads=1, head_size=self.width, dtype=self.dtype)
-        return FullAttentionManager.layer_config(spec)
+        shape = {"block_size": vllm_config.cache_config.block_size, "num_kv_heads": 1, "head_size": self.width}
+        return FullAttentionManager.layer_config(self._spec(vllm_config, **shape, dtype=self.dtype))
+
+    def _spec(self, vllm_config: VllmConfig, **fields: Any) -> Any:
+        return AscendMLAAttentionSpec(**fields)
+
+
+class IndexerCache(PagedCache):
+    """Whole on every rank. Where n ranks share the KV cache, block b is this cache's pages b x n to b x n + n - 1."""
+
+    def _spec(self, vllm_config: VllmConfig, **fields: Any) -> Any:
+        ranks = vllm_config.parallel_config.decode_context_parallel_size
+        return AscendSFAIndexerCacheSpec(**fields, sfa_dcp_replicated_indexer_size=ranks)

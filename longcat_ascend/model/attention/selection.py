@@ -3,12 +3,17 @@
 A query at position t < index_topk sees all of 0..t. A later one sees the sinks, the local window, and the best of
 what lies between. The op is shown shortened requests, so that it never ranks the window, and either a block table
 that starts after the sinks or a k that leaves room to drop them.
+
+Starting after the sinks takes pages of 16 keys. The op's cube cores then fetch the same bytes in 8 copies for one, but
+beside its vector cores' sort, which Huawei names as its bottleneck. Dropping the sinks adds five ops to every layer.
 """
 
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+from vllm.utils.math_utils import cdiv
 
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.model.attention.paged_cache import PAGE, PagedBatch
@@ -46,7 +51,7 @@ class SelectionPlan:
 
 
 class SelectionPlanner(nn.Module):
-    def __init__(self, config: LongcatConfig, page_shift: bool, device: torch.device) -> None:
+    def __init__(self, config: LongcatConfig, page_shift: bool, device: torch.device, pages_in_block: int = 1) -> None:
         super().__init__()
         self.topk, self.sinks, self.window = config.index_topk, config.index_init_tokens, config.index_local_tokens
         self.scored = self.topk - self.sinks - self.window
@@ -59,7 +64,8 @@ class SelectionPlanner(nn.Module):
         self.offsets = constant([self.hidden_sinks] * self.scored + [*range(self.sinks), *range(1 - self.window, 1)])
         self.follows = constant([0] * (self.scored + self.sinks) + [1] * self.window)
         self.columns, self.none = constant(range(self.topk)), constant([-1])
-        self.subpages = constant(range(PAGE // SMALLEST_PAGE))
+        self.page = SMALLEST_PAGE if self.hidden_sinks else PAGE
+        self.pages_of_block = constant(range(pages_in_block * PAGE // self.page))
 
     def forward(self, batch: PagedBatch, positions: torch.Tensor) -> SelectionPlan:
         t = positions.int().view(-1, 1, 1)
@@ -71,13 +77,9 @@ class SelectionPlanner(nn.Module):
         if not self.scored:
             return SelectionPlan(rows, None)
 
-        block_table, page = batch.block_table, PAGE
-        if self.hidden_sinks:
-            subpages = torch.add(self.subpages, block_table[:, :, None], alpha=len(self.subpages)).flatten(1)
-            block_table, page = subpages[:, self.hidden_sinks // SMALLEST_PAGE :].contiguous(), SMALLEST_PAGE
         ranking = Ranking(
-            block_table,
-            page,
+            self._page_table(batch.block_table),
+            self.page,
             key_lengths=(batch.key_lengths - (self.window + self.hidden_sinks)).clamp(min=1),
             count=self.scored + self.sinks - self.hidden_sinks,
             is_sparse=is_sparse.int(),
@@ -85,3 +87,12 @@ class SelectionPlanner(nn.Module):
             surplus_sinks=self.sinks - self.hidden_sinks,
         )
         return SelectionPlan(rows[..., self.scored :].contiguous(), ranking)
+
+    def _page_table(self, block_table: torch.Tensor) -> torch.Tensor:
+        """Shifted as one run, which spares a copy of up to 63 MB. A row's last columns are then wrong, and unread."""
+        per_block, shift = len(self.pages_of_block), self.hidden_sinks // self.page
+        if per_block == 1:
+            return block_table
+        blocks = F.pad(block_table.flatten(), (0, cdiv(shift, per_block)))
+        pages = torch.add(self.pages_of_block, blocks[:, None], alpha=per_block).flatten()
+        return pages[shift : shift + block_table.numel() * per_block].view(len(block_table), -1)

@@ -35,14 +35,15 @@ def test_interleave_rope_limits(changes, message):
 @limits(
     ({"rotary_mode": "quarter"}, "rotary_mode must be"),
     ({"rotate": torch.eye(8)}, "not emulated"),
-    ({"input": lambda x: x[0]}, "3 or 4 dimensions"),
-    ({"input": lambda x: x.repeat(1, 1, 112)}, "input must have shape"),
-    ({"input": lambda x: x.repeat(1, 400, 1)}, "below 1000"),
-    (dict.fromkeys(["r1", "r2"], lambda r: r.repeat(1, 3, 1)), "nothing else when interleaved"),
+    ({"input": lambda x: x[0, 0]}, "3 or 4 dimensions"),
+    (dict.fromkeys(["input", "r1", "r2"], lambda x: x[0]), "4 dimensions when interleaved"),
+    ({"input": lambda x: x.repeat(1, 1, 1, 112)}, "input must have shape"),
+    ({"input": lambda x: x.repeat(1, 1, 400, 1)}, "below 1000"),
+    (dict.fromkeys(["r1", "r2"], lambda r: r.repeat(1, 1, 3, 1)), "nothing else when interleaved"),
     ({"r1": torch.Tensor.float}, "r1 must be"),
     ({"r2": lambda r: r + 2}, "must lie in [-1, 1]"),
 )
 def test_rotary_mul_limits(changes, message):
-    cos, sin = cos_sin(randn(5, 1, 4), bf16)
-    legal = {"input": randn(5, 3, 8, dtype=bf16), "r1": cos, "r2": sin, "rotary_mode": "interleave"}
+    cos, sin = cos_sin(randn(1, 5, 1, 4), bf16)
+    legal = {"input": randn(1, 5, 3, 8, dtype=bf16), "r1": cos, "r2": sin, "rotary_mode": "interleave"}
     refuses("npu_rotary_mul", legal, changes, message)

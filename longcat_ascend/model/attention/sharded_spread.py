@@ -1,0 +1,117 @@
+"""The ways to spread a step's attention where the KV cache is sharded: queries go to the pages, or pages to queries."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy
+import torch
+from torch import Tensor
+from vllm.distributed import get_tp_group
+from vllm.utils.math_utils import cdiv
+from vllm.utils.torch_utils import async_tensor_h2d
+
+from longcat_ascend.model.attention.kv_cache import KVCache, Part, Query
+from longcat_ascend.model.attention.paged_cache import PagedBatch
+from longcat_ascend.model.attention.sharded_cache import CacheShard
+from longcat_ascend.model.attention.spread import ByHeads, ByTokens, Selection
+from longcat_ascend.model.parallel import TokenLayout
+
+MOST_FETCHED_TOKENS = 262_144  # bounds the memory of one attention's fetched pages
+FETCHED_FOR_A_QUERY = 256  # fetching this many keys costs about as much as sending one query round
+
+
+class ByPages(ByHeads):
+    """Each rank attends for every token and every head to the keys that it holds."""
+
+    def __init__(self, batch: PagedBatch, tokens: TokenLayout, shard: CacheShard) -> None:
+        super().__init__(batch, tokens)
+        self.shard, self.local = shard, replace(batch, key_lengths=shard.lengths(batch.key_lengths))
+
+    def select(self, positions: Tensor) -> Selection:
+        return Selection(positions, self.shard.held(positions))
+
+    def attend(self, cache: KVCache, query: Query, selection: Selection) -> Tensor:
+        assert selection.on_this_rank is not None
+        return self.shard.merge(cache.attend_in_part(_all_gather(query, dim=1), selection.on_this_rank, self.local))
+
+
+class ByTokensAndPages(ByTokens):
+    """Each rank has its own tokens. Prefills fetch their pages from all ranks; the other requests send their queries.
+
+    vLLM puts a batch's shortest requests first, so those that send are the first rows.
+    """
+
+    def __init__(self, batch: PagedBatch, tokens: TokenLayout, shard: CacheShard) -> None:
+        super().__init__(batch, tokens)
+        senders = len(batch.query_ends) - count_fetching(batch.sizes)
+        self.fetched = FetchedPages(batch, self.batch, senders, shard) if senders < len(batch.query_ends) else None
+        sent_rows = sum(new for new, _ in batch.sizes[:senders]) if self.fetched else tokens.padded
+        run = tokens.padded // shard.ranks
+        self.sent_by_each = min(sent_rows, run)  # if that is less than a run, only the first rank's are needed
+        self.own_sent = min(max(sent_rows - tokens.held.start, 0), run)
+        self.shard, self.local = shard, _requests(batch, slice(senders), shard.lengths(batch.key_lengths[:senders]))
+
+    def select(self, positions: Tensor) -> Selection:
+        if not self.sent_by_each:
+            return Selection(positions)
+        return Selection(positions, self.shard.held(get_tp_group().all_gather(positions[: self.sent_by_each], dim=0)))
+
+    def attend(self, cache: KVCache, query: Query, selection: Selection) -> Tensor:
+        if self.fetched is None:
+            return self._send(cache, query, selection)
+        mixed = self.fetched.attend(cache, query, selection.positions)
+        if self.sent_by_each:
+            mixed[: self.own_sent] = self._send(cache, query, selection)[: self.own_sent]
+        return mixed
+
+    def _send(self, cache: KVCache, query: Query, selection: Selection) -> Tensor:
+        assert selection.on_this_rank is not None
+        sent = _all_gather(Query(*(x[: self.sent_by_each] for x in query)), dim=0)
+        mixed, maximum, total = cache.attend_in_part(sent, selection.on_this_rank, self.local)
+
+        def as_heads(x: Tensor) -> Tensor:
+            """The merge deals out heads, so each rank's run of tokens poses as its heads."""
+            return x.unflatten(0, (self.shard.ranks, -1)).transpose(0, 1).flatten(1, 2)
+
+        return self.shard.merge(Part(as_heads(mixed), as_heads(maximum[0])[None], as_heads(total[0])[None]))
+
+
+class FetchedPages:
+    """Copies of every rank's pages, for the requests from `first` on. The earlier ones see no keys here."""
+
+    def __init__(self, whole: PagedBatch, own: PagedBatch, first: int, shard: CacheShard) -> None:
+        tables = [whole.block_table[r, : cdiv(keys, shard.block)] for r, (_, keys) in enumerate(whole.sizes)][first:]
+        self.blocks = torch.cat(tables)
+        counts = numpy.array([0] * first + [len(table) for table in tables])
+        block, rank = numpy.divmod(numpy.arange(counts.max() * shard.ranks), shard.ranks)
+        pages = rank * len(self.blocks) + (counts.cumsum() - counts)[:, None] + block
+        table = async_tensor_h2d(numpy.where(block < counts[:, None], pages, 0), self.blocks.device, torch.int32)
+        key_lengths = own.key_lengths.clone()
+        key_lengths[:first] = 0
+        self.batch = replace(own, block_table=table, key_lengths=key_lengths)
+
+    def attend(self, cache: KVCache, query: Query, positions: Tensor) -> Tensor:
+        pages = [get_tp_group().all_gather(part.index_select(0, self.blocks), dim=0) for part in cache.pages]
+        return cache.attend(query, positions, self.batch, pages)
+
+
+def count_fetching(sizes: Sequence[tuple[int, int]]) -> int:
+    """How many of a batch's last requests are better off fetching their pages, and have room to."""
+    room = MOST_FETCHED_TOKENS
+    for count, (new, keys) in enumerate(reversed(sizes)):
+        if keys > min(room, new * FETCHED_FOR_A_QUERY):
+            return count
+        room -= keys
+    return len(sizes)
+
+
+def _requests(batch: PagedBatch, which: slice, key_lengths: Tensor) -> PagedBatch:
+    return replace(
+        batch, query_ends=batch.query_ends[which], key_lengths=key_lengths, block_table=batch.block_table[which]
+    )
+
+
+def _all_gather(query: Query, dim: int) -> Query:
+    """In one collective. The op takes the two parts as views, as vllm-ascend passes them."""
+    whole = get_tp_group().all_gather(torch.cat(query, dim=-1), dim=dim)
+    return Query(*whole.split([x.shape[-1] for x in query], dim=-1))

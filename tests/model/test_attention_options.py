@@ -1,0 +1,93 @@
+"""Attention's kernel options: the self-test's trials against ops made to misbehave, and the sharded cache's sums."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from longcat_ascend.checkpoint.weight_format import W8A8
+from longcat_ascend.comparison import Precision
+from longcat_ascend.emulator.ops.kernels import KERNELS
+from longcat_ascend.spec.kernel_options import KernelOptions
+from longcat_ascend.spec.limits import PAGE
+from tests.accuracy.device import SMALL, as_in_a_worker
+
+pytestmark = pytest.mark.emulator
+BFLOAT16, INT8 = Precision(), Precision(torch.bfloat16, W8A8, True, True)
+CONFIG = replace(SMALL, index_topk=1024)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def worker(tmp_path_factory):
+    with as_in_a_worker(tmp_path_factory.mktemp("attention")):
+        import vllm_ascend.ops  # noqa: F401
+
+        yield
+
+
+def rope_refused(sound, *_, **__):
+    raise RuntimeError("TilingSplitS fail")
+
+
+def scales_before_the_rope(sound, *arguments, **named):
+    result, rows = sound(*arguments, **named), named.get("kv_cache", arguments[9])
+    rows[..., 512:] = rows[..., 512:].roll(16, -1)
+    return result
+
+
+def sums_left_out(sound, *arguments, **named):
+    mixed, maximum, total = sound(*arguments, **named)
+    return mixed, maximum, total.clamp(max=1)
+
+
+def narrow_tables_only(sound, *arguments, **named):
+    assert named["block_table"].shape[1] < 2**15
+    return sound(*arguments, **named)
+
+
+@pytest.mark.parametrize(
+    ("op", "fault", "precision", "option"),
+    [
+        ("npu::npu_rotary_mul", rope_refused, BFLOAT16, "index_rope"),
+        ("npu::npu_mla_prolog_v3", scales_before_the_rope, INT8, "prolog"),
+        ("npu::npu_lightning_indexer", narrow_tables_only, BFLOAT16, "page_shift"),
+        ("_C_ascend::npu_sparse_flash_attention", sums_left_out, BFLOAT16, "split_keys"),
+        ("_C_ascend::npu_kv_quant_sparse_flash_attention_vllm", sums_left_out, INT8, "split_keys"),
+    ],
+)
+def test_a_trial_finds_the_fault_and_the_fallback_avoids_it(monkeypatch, op, fault, precision, option):
+    from longcat_ascend.selftest.attention_trials import TRIALS
+    from longcat_ascend.selftest.fixture import TrialSetup
+
+    (trial,) = (trial for trial in TRIALS if option in trial.settings)
+    setup, sound = TrialSetup(CONFIG, torch.device("npu", 0), precision, KernelOptions.fastest(CONFIG)), KERNELS[op]
+    assert not trial.attempt(setup).fault
+    monkeypatch.setitem(KERNELS, op, lambda x, *rest, **named: (sound if x.is_meta else bad)(x, *rest, **named))
+
+    def bad(*arguments, **named):
+        return fault(sound, *arguments, **named)
+
+    assert trial.attempt(setup).fault
+    assert not trial.attempt(replace(setup, kernels=replace(setup.kernels, **{option: False}))).fault
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_ranks_hold_each_selected_key_once_even_if_one_has_all_that_were_scored(seed):
+    from longcat_ascend.model.attention.sharded_cache import CacheShard, FusedCacheShard
+    from longcat_ascend.model.parallel import Shard
+
+    draw, ranks = random.Random(seed), (2, 4, 8)[seed % 3]
+    config = replace(SMALL, index_topk=2048, index_local_tokens=draw.choice([1024, draw.randrange(1, 2000)]))
+    length, window = draw.randrange(20_000, 30_000), config.index_local_tokens
+    on_the_first = [p for p in range(16, length - window) if p // PAGE % ranks == 0]
+    sparse = [*draw.sample(on_the_first, 2032 - window), *range(16), *range(length - window, length)]
+    rows = [sparse, [*range(2048)], [*range(5), *[-1] * 2043]]
+    positions = torch.tensor(rows, dtype=torch.int32, device="npu")[:, None]
+    for rank in range(ranks):
+        here = {p: local for local, p in enumerate(p for p in range(length) if p // PAGE % ranks == rank)}
+        for shard in (kind(config, Shard(rank, ranks)) for kind in (CacheShard, FusedCacheShard)):
+            assert shard.lengths(torch.tensor([length])).tolist() == [len(here)]
+            for row, found in zip(rows, shard.held(positions)[:, 0].tolist(), strict=True):
+                expected = sorted(here[p] for p in row if p in here)
+                assert (sorted(found[: len(expected)]), set(found[len(expected) :]) - {-1}) == (expected, set())
