@@ -47,7 +47,10 @@ def _features(config: VllmConfig) -> dict[str, tuple[Any, str]]:
         f"--model-impl {model.model_impl}": (model.model_impl not in ("auto", "vllm"), "drop it"),
         "pipeline parallel": (parallel.pipeline_parallel_size > 1, "use --tensor-parallel-size"),
         "prefill context parallel": (parallel.prefill_context_parallel_size > 1, "use --tensor-parallel-size"),
-        "decode context parallel": (parallel.decode_context_parallel_size > 1, "drop --decode-context-parallel-size"),
+        "another interleave of the sharded KV cache": (
+            {parallel.cp_kv_cache_interleave_size, parallel.dcp_kv_cache_interleave_size} - {1, PAGE},
+            f"use --cp-kv-cache-interleave-size {PAGE}",
+        ),
         "expert load balancing": (parallel.enable_eplb, "drop --enable-eplb"),
         "elastic expert parallel": (parallel.enable_elastic_ep, "drop --enable-elastic-ep"),
         "round-robin experts": (parallel.expert_placement_strategy != "linear", "drop --expert-placement-strategy"),
@@ -121,5 +124,9 @@ def _speculative_features(config: VllmConfig) -> dict[str, tuple[Any, str]]:
     ranks = config.parallel_config.tensor_parallel_size
     return {option: (getattr(spec, option), drop) for option in options} | {
         "a separate draft model": (spec.draft_model_config.model != config.model_config.model, drop),
+        "draft_decode_context_parallel_size": (
+            spec.draft_decode_context_parallel_size not in (None, config.parallel_config.decode_context_parallel_size),
+            drop,
+        ),
         "draft_tensor_parallel_size": (spec.draft_tensor_parallel_size != ranks, drop),
     }

@@ -18,7 +18,7 @@ from longcat_ascend.serving.kv_connectors import set_up_connector
 from longcat_ascend.serving.refusals import refuse_unserved
 from longcat_ascend.spec.engine import EngineSpec
 from longcat_ascend.spec.kernel_options import KernelOptions
-from longcat_ascend.spec.limits import check_sizes
+from longcat_ascend.spec.limits import PAGE, check_sizes
 
 LOAD_FORMAT = "longcat_slices"
 _LONGEST_THAT_FITS = -1
@@ -46,6 +46,8 @@ class StartupHook(VerifyAndUpdateConfig):
         engine = EngineSpec.from_vllm_config(vllm_config)
         KernelOptions.fastest(config, engine.tensor_parallel_size)
         check_sizes(config, engine)
+        if engine.decode_context_parallel_size > 1:  # ranks take turns by whole pages
+            vllm_config.parallel_config.cp_kv_cache_interleave_size = PAGE
         checkpoint = open_checkpoint(vllm_config.model_config, vllm_config.load_config.download_dir)
         set_up_connector(vllm_config, checkpoint, engine)
         vllm_config.load_config.load_format = LOAD_FORMAT

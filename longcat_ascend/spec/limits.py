@@ -35,7 +35,7 @@ def check_sizes(config: LongcatConfig, engine: EngineSpec) -> None:
                 f"{count} ranks do not divide {key} = {getattr(config, key)}. "
                 "Use a --tensor-parallel-size and a --data-parallel-size that are powers of two, or fewer devices."
             )
-    heads = config.num_attention_heads // tensor_parallel
+    heads = config.num_attention_heads * engine.decode_context_parallel_size // tensor_parallel
     if heads > 64 or heads.bit_count() != 1:
         raise UserError(
             f"num_attention_heads = {config.num_attention_heads} leaves {heads} on each rank, but sparse attention "

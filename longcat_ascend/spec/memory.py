@@ -12,6 +12,7 @@ from longcat_ascend.checkpoint.layout import tensor_specs
 from longcat_ascend.checkpoint.weight_format import WeightFormat
 from longcat_ascend.spec.chips import GIB
 from longcat_ascend.spec.engine import EngineSpec
+from longcat_ascend.spec.kernel_options import KernelOptions
 from longcat_ascend.spec.limits import PAGE, int8_kv_row_bytes
 
 USEFUL_CONTEXT = 262_144
@@ -31,9 +32,14 @@ _PARTS = {
     r"\.self_attn\.": "attention and indexers",
     r"": "dense MLPs and norms",
 }
-_SPLIT_IN_ENGINE = re.compile(r"oe_embed|\.experts\.")
-_TENSOR_PARALLEL = re.compile(r"(gate|up|down|q_b|kv_b|o|eh)_proj|lm_head")
-_SCALES_OF_SUMS = re.compile(r"(down|o)_proj\.weight_scale")  # these matrices are split by inputs, so scales stay whole
+# Likewise for how it is split.
+_SPLITS = {
+    r"oe_embed|\.experts\.": "engine",
+    r"(down|o)_proj\.weight_scale": "whole",  # these matrices are split by inputs
+    r"(q_b|kv_b|o)_proj": "heads",
+    r"(gate|up|down|eh)_proj|lm_head": "tensor parallel",
+    r"": "whole",
+}
 
 
 def table_bytes(config: LongcatConfig) -> int:
@@ -58,11 +64,15 @@ class MemoryBudget:
         ways = {
             "whole": 1,
             "tensor parallel": engine.tensor_parallel_size,
+            "heads": engine.tensor_parallel_size,
             "engine": engine.ranks,
         }
         parts: Counter[str] = Counter()
         for (part, split, dtype), count in _elements(self.config, engine.weight_format).items():
-            parts[part] += count * item_bytes[dtype] // ways[split]
+            size = count * item_bytes[dtype]
+            if split == "heads":  # to attend for its own tokens, a rank keeps every head too
+                parts[part] += size * self._splits_tokens
+            parts[part] += size // ways[split]
         if engine.has_host_tables:
             parts[TABLES] = 0
         if not engine.draft_tokens:
@@ -170,6 +180,10 @@ class MemoryBudget:
         return self.changed(ngram_tables="host" if self.needs_host_tables() else "device")
 
     @property
+    def _splits_tokens(self) -> bool:
+        return KernelOptions.fastest(self.config, self.engine.tensor_parallel_size).split_tokens
+
+    @property
     def _float_bytes(self) -> int:
         return 4 if self.engine.dtype == "float32" else 2
 
@@ -181,19 +195,15 @@ class MemoryBudget:
 @functools.cache
 def _elements(config: LongcatConfig, weight_format: WeightFormat) -> Counter[tuple[str, str, str]]:
     """By part, by how it is split, and by dtype on the device."""
-    patterns = [(re.compile(pattern), part) for pattern, part in _PARTS.items()]
     counts: Counter[tuple[str, str, str]] = Counter()
     for name, (dtype, shape) in tensor_specs(config, weight_format).items():
-        if _SCALES_OF_SUMS.search(name):
-            split, dtype = ("engine", "BF16") if ".experts." in name else ("whole", dtype)
-        else:
-            split = (
-                "engine"
-                if _SPLIT_IN_ENGINE.search(name)
-                else "tensor parallel"
-                if _TENSOR_PARALLEL.search(name)
-                else "whole"
-            )
-        if part := next(part for pattern, part in patterns if pattern.search(name)):
-            counts[part, split, dtype] += math.prod(shape)
+        if ".experts." in name and ".experts.0." not in name:  # a layer's experts are all alike
+            continue
+        part, split = (
+            next(v for pattern, v in table.items() if re.search(pattern, name)) for table in (_PARTS, _SPLITS)
+        )
+        is_expert = ".experts." in name
+        dtype = "BF16" if is_expert and name.endswith("down_proj.weight_scale") else dtype
+        if part:
+            counts[part, split, dtype] += math.prod(shape) * (config.n_routed_experts if is_expert else 1)
     return counts

@@ -15,6 +15,7 @@ from longcat_ascend.checkpoint.presets import PUBLISHED
 from longcat_ascend.checkpoint.synthetic import write_sparse
 from longcat_ascend.spec.engine import EngineSpec
 
+SHARDED = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
 YARN = PUBLISHED["rope_scaling"]
 
 
@@ -215,7 +216,9 @@ def test_a_truncated_shard_is_named(copy):
         ({"runner": "pooling"}, "pooling"),
         ({"pipeline_parallel_size": 2}, "(?i)pipeline parallel"),
         ({"prefill_context_parallel_size": 2}, "prefill context parallel"),
-        ({"tensor_parallel_size": 2, "decode_context_parallel_size": 2}, "decode context parallel"),
+        ({"tensor_parallel_size": 4, "decode_context_parallel_size": 2}, "equal --tensor-parallel-size"),
+        (SHARDED | {"cp_kv_cache_interleave_size": 16}, "another interleave"),
+        (SHARDED | mtp(draft_decode_context_parallel_size=1), "draft_decode_context_parallel_size"),
         ({"tensor_parallel_size": 2, "enable_expert_parallel": True, "enable_eplb": True}, "expert load balancing"),
         ({"attention_config": {"backend": "FLASH_ATTN"}}, "another attention backend"),
         ({"expert_placement_strategy": "round_robin"}, "round-robin experts"),
