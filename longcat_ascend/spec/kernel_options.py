@@ -21,6 +21,7 @@ class KernelOptions:
     split_tokens: bool  # in large steps, each rank attends for some tokens with all heads, whose weights it keeps too
     index_rope: bool = True  # the indexer's rope in npu_rotary_mul, or in plain ops
     split_keys: bool = True  # in small steps, each query's keys are shared among the cores
+    dense_window: bool = True  # in long prefills, dense attention reads the local window, or sparse attention does
     dcp_kernels: bool = True  # with a sharded KV cache, vllm-ascend's Triton kernels and all-to-all, or plain ops
     fused_norm: bool = True  # npu_rms_norm and npu_add_rms_norm, or plain torch
     fused_swiglu: bool = True  # npu_swiglu, or plain torch
@@ -43,6 +44,7 @@ class KernelOptions:
             float32_gates=True,
             second_stream=True,
             split_tokens=ranks > 1 and config.num_attention_heads in (2, 4, 8, 16, 32, 64),  # all on one rank
+            dense_window=0 < config.index_local_tokens < config.index_topk,
             split_keys=config.index_topk % 1024 == 0,
         )
         chosen = {}
