@@ -1,1 +1,1 @@
-"""What serving costs: the chip table, the memory plan, and the traced, counted and modelled step."""
+"""How fast an engine would be: its steps are traced on the emulator, and priced by `spec.op_times`."""

@@ -1,131 +1,136 @@
 """The child process of `tracing`: it starts an engine on a checkpoint of holes, and steps it."""
 
-import dataclasses
 import os
 import pickle
-import statistics
 import sys
-import timeit
-from collections.abc import Callable, Iterator, Sequence
+import uuid
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from vllm import LLM, SamplingParams
+from vllm import EngineArgs, SamplingParams
+from vllm.config import CompilationConfig
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.request import Request
+from vllm.v1.worker.dp_utils import skip_dp_coordination
 
 from longcat_ascend.bench import stock
-from longcat_ascend.bench.lone_rank import LoneRank, calls_to_our_hooks
-from longcat_ascend.bench.tracing import Deployment, Point, Traces
+from longcat_ascend.bench.host_time import cpu_time_outside_the_emulator
+from longcat_ascend.bench.labels import LabellingExecutor
+from longcat_ascend.bench.tracing import Point, TracedEngine
 from longcat_ascend.checkpoint.files import CONFIG_FILE, write_json
 from longcat_ascend.checkpoint.synthetic import write_sparse
+from longcat_ascend.checkpoint.weight_format import BFLOAT16
 from longcat_ascend.emulator import trace
 from longcat_ascend.errors import UserError
 
-_CHUNK = 8192  # vLLM's default
 _SETTLING_STEPS = 2  # until the step before the traced one is a decode too
-_LAST_CHUNK = 8  # of the prompt, before a decode; it fills the drafter's rows, as a real prefill would
-_TIMINGS = 501
-_ROOM = 32  # tokens past the context, for the steps in flight and their drafts
+_LAST_CHUNK = 4  # of the prompt, before a decode; it fills the drafter's rows, as a real prefill would
+_TIMED_STEPS = 8
+_ROOM = 128  # tokens past the context, for the steps in flight and their drafts
 
 
-def trace_steps(deployment: Deployment, points: Sequence[Point], folder: Path) -> Traces:
-    with trace.record() as start_up:
-        llm = _start(deployment, points, folder)
-    core = llm.llm_engine.engine_core.engine_core
-    steps = {}
-    for point in points:
-        if _fits(core, point):
-            with _running(llm, point), trace.record() as events:
-                llm.llm_engine.step()
-            steps[point] = _plain(events)
-    loading = core.model_executor.loading
-    return Traces(steps, _plain(loading), _plain(start_up[len(loading) :]), _cache_tokens(core))
+def trace_steps(core: EngineCore, point: Point) -> list[trace.Event]:
+    with trace.record() as events:
+        _step(core)
+    running = core.scheduler.running
+    if len(running) < point.batch or any(request.is_prefill_chunk for request in running):
+        raise UserError(f"vLLM did not fit {point} into one step. Raise --max-num-batched-tokens.")
+    return [replace(event, scalars=_plain(event.scalars)) for event in events]
 
 
-def time_our_hooks(deployment: Deployment, points: Sequence[Point], folder: Path) -> list[float]:
-    """For each point, the median seconds of the calls that vLLM makes to our code in a decode step."""
-    llm = _start(deployment, points, folder)
-    medians = []
-    for point in points:
-        with _running(llm, point):
-            with calls_to_our_hooks() as calls:
-                llm.llm_engine.step()
-            with torch.inference_mode():
-                medians.append(statistics.median(timeit.repeat(partial(_call, calls), number=1, repeat=_TIMINGS)))
-    return medians
+def time_python(core: EngineCore, point: Point) -> float:
+    """The mean seconds of a decode step."""
+    return cpu_time_outside_the_emulator(lambda: _step(core), _TIMED_STEPS)
 
 
-def _call(calls: list[Callable[[], Any]]) -> None:
-    for call in calls:
-        call()
+def _plain(scalars: dict[str, Any]) -> dict[str, Any]:
+    """Without the arguments that another process could not unpickle."""
+    return {name: value for name, value in scalars.items() if type(value) in (bool, int, float, str, list)}
 
 
-def _start(deployment: Deployment, points: Sequence[Point], folder: Path) -> LLM:
-    sizes = deployment.sizes
-    options: dict[str, Any] = {
-        "tensor_parallel_size": deployment.devices,
-        "enable_expert_parallel": deployment.expert_parallel,
-        "max_num_seqs": max(point.batch for point in points),
-        "max_num_batched_tokens": max(_CHUNK, *(point.batch * (point.prefill or _LAST_CHUNK) for point in points)),
-        "distributed_executor_backend": LoneRank,
+def _start(engine: TracedEngine, points: Sequence[Point], folder: Path) -> EngineCore:
+    """With the settings that the whole model would get, though it has fewer layers."""
+    block = engine.budget.block_tokens()
+    blocks = [point.batch * -(-(point.context + _ROOM) // block) for point in (*points, Point(1, engine.max_model_len))]
+    spec = replace(engine.spec, max_model_len=engine.max_model_len, kv_offloading_size=None, kv_role=None)
+    options = spec.vllm_options() | {
+        "num_gpu_blocks_override": max(blocks) + 1,
+        "distributed_executor_backend": LabellingExecutor,
         "skip_tokenizer_init": True,
+        "kernel_config": {"enable_jit_warmup": False},
     }
-    if deployment.mtp:
-        options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": sizes.mtp_steps}
-    if deployment.int8_caches:
-        options |= {"kv_cache_dtype": "int8", "attention_config": {"indexer_kv_dtype": "int8"}}
-    if deployment.stock:
+    if engine.stock:
         folder.mkdir()
-        write_json(folder / CONFIG_FILE, stock.hf_config(sizes))
-        return LLM(str(folder), **options | stock.engine_options())
-    return LLM(str(write_sparse(folder, deployment.config, deployment.w8a8)), **options)
+        write_json(folder / CONFIG_FILE, stock.hf_config(engine.config))
+        options |= stock.engine_options()
+    else:
+        layers = min(engine.traced_layers, engine.config.num_layers)
+        write_sparse(folder, engine.raw_config | {"num_layers": layers}, spec.weight_format != BFLOAT16)
+    config = EngineArgs(str(folder), **options).create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+    class Executor(LabellingExecutor):
+        def load_model(self, worker: Any) -> None:
+            super().load_model(worker)  # first, because the drafter validates the config again
+            _capture_only_what_runs(config.compilation_config, points, 1 + spec.draft_tokens)
+
+    return EngineCore(config, Executor, collect_stats=False)
 
 
-def _cache_tokens(core: Any) -> int:
-    cache = core.vllm_config.cache_config
-    return (cache.num_gpu_blocks - 1) * cache.block_size  # vLLM keeps one block empty
+def _capture_only_what_runs(graphs: CompilationConfig, points: Sequence[Point], decode_tokens: int) -> None:
+    """Each step still gets the graph that it would get among all of them."""
+
+    def next_larger(sizes: list[int] | None, needs: list[int]) -> list[int]:
+        return sorted({min((size for size in sizes or () if size >= need), default=0) for need in needs} - {0})
+
+    decodes = next_larger(graphs.decode_cudagraph_capture_request_sizes, [point.batch for point in points])
+    others = [point for point in points if point.prefill or point.batch > max(decodes, default=0)]
+    tokens = [point.batch * (point.prefill or decode_tokens) for point in others]
+    graphs.decode_cudagraph_capture_request_sizes = decodes
+    graphs.prefill_cudagraph_capture_token_sizes = next_larger(graphs.prefill_cudagraph_capture_token_sizes, tokens)
 
 
-def _fits(core: Any, point: Point) -> bool:
-    block = core.vllm_config.cache_config.block_size
-    longest = core.vllm_config.model_config.max_model_len
-    held = -(-min(point.context + _ROOM, longest) // block) * block
-    return point.context <= longest and point.batch * held <= _cache_tokens(core)
+def _step(core: EngineCore) -> None:
+    core.post_step(core.step_fn()[1])
 
 
 @contextmanager
-def _running(llm: LLM, point: Point) -> Iterator[None]:
+def _running(core: EngineCore, point: Point) -> Iterator[None]:
     """The engine's next step is the point's. The scheduler is told that the earlier tokens are in the cache."""
-    engine = llm.llm_engine
-    scheduler = engine.engine_core.engine_core.scheduler
-    longest = engine.model_config.max_model_len
+    longest = core.vllm_config.model_config.max_model_len
     length = min(point.context, longest - 1) if point.prefill else min(point.context - _SETTLING_STEPS, longest - _ROOM)
     sampling = SamplingParams(temperature=0, max_tokens=_ROOM, ignore_eos=True, detokenize=False)
-    names = [f"{next(llm.request_counter)}" for _ in range(point.batch)]
+    names = [uuid.uuid4().hex for _ in range(point.batch)]
     for name in names:
-        engine.add_request(name, {"prompt_token_ids": [0] * max(length, 1), "cache_salt": name}, sampling)
-    for request in scheduler.requests.values():
+        tokens = [0] * max(length, 1)
+        request = Request(name, tokens, sampling, None, cache_salt=name, block_hasher=core.request_block_hasher)
         request.num_computed_tokens = max(length - (point.prefill or _LAST_CHUNK), 0)
+        core.add_request(request)
     for _ in range(0 if point.prefill else _SETTLING_STEPS):
-        engine.step()
+        _step(core)
     yield
-    engine.abort_request(names)
-    while engine.engine_core.engine_core.batch_queue or scheduler.has_requests():
-        engine.step()
+    core.abort_requests(names)
+    while core.batch_queue or core.scheduler.has_requests():
+        _step(core)
 
 
-def _plain(events: list[trace.Event]) -> list[trace.Event]:
-    """Without the arguments that another process could not unpickle."""
-    kinds = (int, float, str)
-    return [dataclasses.replace(e, scalars={k: v for k, v in e.scalars.items() if type(v) in kinds}) for e in events]
+def _run(job: str, engine: TracedEngine, points: Sequence[Point], folder: Path) -> dict[Point, Any]:
+    results = {}
+    with skip_dp_coordination():  # the other data-parallel ranks then count as having this one's load
+        core = _start(engine, points, folder)
+        for point in points:
+            with _running(core, point):
+                results[point] = globals()[job](core, point)
+    return results
 
 
 def main(exchange: Path) -> None:
-    job, deployment, points = pickle.loads(exchange.read_bytes())
+    job, engine, points = pickle.loads(exchange.read_bytes())
     try:
-        result = globals()[job](deployment, points, exchange.with_name("checkpoint"))
+        result: Any = _run(job, engine, points, exchange.with_name("checkpoint"))
     except UserError as error:
         result = error
     exchange.write_bytes(pickle.dumps(result))

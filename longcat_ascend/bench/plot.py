@@ -1,46 +1,47 @@
-"""The sweep's decode step against the context, as a small SVG."""
+"""The sweep as a small SVG: two panels, with a line for each layout. All axes are logarithmic."""
 
 import math
 from typing import Any
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 320, 48, 480, 36, 276
-_LINES = {
-    "recipe": ("recipe (dense attention)", "#777777"),
-    "pessimistic": ("ours, pessimistic", "#d55e00"),
-    "serial": ("ours, serial", "#0072b2"),
-    "ahead": ("ours, host ahead", "#009e73"),
+_PANELS = {
+    "tokens_per_second": "Tokens a second, with the engine full (higher is better)",
+    "ttft_ms": "Milliseconds to the first token (lower is better)",
 }
+_COLOURS = ("#0072b2", "#d55e00", "#009e73")
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 400, 320, 64, 376, 36, 252  # of a panel
 
 
 def plot(rows: list[dict[str, Any]]) -> str:
-    """Both axes are logarithmic."""
-    times = [row[key] for row in rows for key in _LINES]
-    low, high = math.floor(math.log2(min(times))), math.ceil(math.log2(max(times)))
-    first, last = rows[0]["context"], rows[-1]["context"]
+    colours = dict(zip(dict.fromkeys(row["layout"] for row in rows), _COLOURS, strict=False))
+    width = _WIDTH * len(_PANELS)
+    shapes = [f'<rect width="{width}" height="{_HEIGHT}" fill="white"/>']
+    for place, key in enumerate(_PANELS):
+        shapes += [f'<g transform="translate({place * _WIDTH})">', *_panel(rows, key, colours), "</g>"]
+    shapes += [_text(_LEFT + 130 * n, _HEIGHT - 10, name, colour=colours[name]) for n, name in enumerate(colours)]
+    shapes.append(_text(width - 24, _HEIGHT - 10, "Modelled: 8 A3 devices, bfloat16, MTP", "end"))
+    frame = f'viewBox="0 0 {width} {_HEIGHT}" width="{width}" font-family="sans-serif" font-size="12"'
+    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', *shapes, "</svg>\n"])
+
+
+def _panel(rows: list[dict[str, Any]], key: str, colours: dict[str, str]) -> list[str]:
+    powers, contexts = [math.log10(row[key]) for row in rows], sorted({row["context"] for row in rows})
+    low, high = math.floor(min(powers)), math.floor(max(powers)) + 1
 
     def x(context: int) -> int:
-        return round(_LEFT + (_RIGHT - _LEFT) * math.log(context / first) / math.log(last / first))
+        return round(_LEFT + (_RIGHT - _LEFT) * math.log(context / contexts[0], contexts[-1] / contexts[0]))
 
-    def y(ms: float) -> int:
-        return round(_BOTTOM - (_BOTTOM - _TOP) * (math.log2(ms) - low) / (high - low))
+    def y(value: float) -> int:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * (math.log10(value) - low) / (high - low))
 
-    shapes = [
-        f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="white"/>',
-        _text(_LEFT, 20, "Modelled ms a decode step: 8 A3 devices, batch 1"),
-        _text((_LEFT + _RIGHT) // 2, _HEIGHT - 8, "context, in tokens", "middle"),
-        *(_text(x(row["context"]), _BOTTOM + 18, f"{row['context'] // 1024}K", "middle") for row in rows),
-    ]
-    for ms in (2**power for power in range(low, high + 1)):
-        shapes += [
-            f'<path d="M{_LEFT} {y(ms)}H{_RIGHT}" stroke="#dddddd"/>',
-            _text(_LEFT - 8, y(ms) + 4, str(ms), "end"),
-        ]
-    for place, (key, (name, colour)) in enumerate(_LINES.items()):
-        points = " ".join(f"{x(row['context'])},{y(row[key])}" for row in rows)
+    shapes = [_text(_LEFT, 20, _PANELS[key]), _text(_WIDTH // 2, _BOTTOM + 36, "tokens in a conversation", "middle")]
+    shapes += [_text(x(context), _BOTTOM + 18, f"{context // 1024}K", "middle") for context in contexts]
+    for value in (10**power for power in range(low, high + 1)):
+        shapes.append(f'<path d="M{_LEFT} {y(value)}H{_RIGHT}" stroke="#dddddd"/>')
+        shapes.append(_text(_LEFT - 8, y(value) + 4, f"{value:,}", "end"))
+    for layout, colour in colours.items():
+        points = " ".join(f"{x(row['context'])},{y(row[key])}" for row in rows if row["layout"] == layout)
         shapes.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>')
-        shapes.append(_text(_RIGHT + 12, _TOP + 40 + 20 * place, name, colour=colour))
-    frame = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" width="{_WIDTH}" font-family="sans-serif" font-size="12"'
-    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', *shapes, "</svg>\n"])
+    return shapes
 
 
 def _text(x: int, y: int, words: str, anchor: str = "start", colour: str = "black") -> str:

@@ -4,8 +4,7 @@ The source is cann-recipes-infer at fbc225d, models/longcat_flash_lite. Its runn
 between two device syncs, so input preparation and sampling are not here. Its graph compiler fuses some of these ops.
 """
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,9 +13,10 @@ from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.emulator.formats import ND
 from longcat_ascend.emulator.trace import Event, Kind, Operand
 
-_BF16, _F32, _I8, _I32, _I64 = torch.bfloat16, torch.float32, torch.int8, torch.int32, torch.int64
+_BF16, _F32, _I8, _I64 = torch.bfloat16, torch.float32, torch.int8, torch.int64
 _SHIFT_OPS = 18  # to find the token n places back, stopping at an EOS
 _REPLICAS = 2  # with expert parallel
+_CORE_LIMITS = ((16, 32), (8, 16))  # cube and vector cores, of the main stream and the MoE's
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Recipe:
     prolog: bool = True
     expert_parallel: bool = False  # with two attention replicas, and the dense MLPs whole on each device
     w8a8: bool = False  # the MLPs and the experts
-    second_stream: bool = False
+    second_stream: bool = False  # for the MoE, in a graph
 
     def events(self, config: LongcatConfig) -> list[Event]:
         return _Writer(self, config).step()
@@ -51,7 +51,7 @@ class _Writer:
         self.splits_tokens = recipe.expert_parallel and recipe.prefill  # outside attention
         self.own_tokens = self.tokens // self.split if self.splits_tokens else self.tokens
         self.events: list[Event] = []
-        self.label, self.stream, self.in_graph = "", 0, False
+        self.label, self.stream, self.in_graph, self.is_limited = "", 0, False, False
 
     def step(self) -> list[Event]:
         recipe, config = self.recipe, self.config
@@ -112,11 +112,12 @@ class _Writer:
             if half == 0:
                 self.label = f"{at}.mlp"
                 self._hand_over(0, int(self.recipe.second_stream))
+                self.is_limited = self.recipe.second_stream
                 self._moe()
                 self.stream = 0
             self.label = f"{at}.mlps.{half}"
             self._mlp()
-        self.label = at
+        self.label, self.is_limited = at, False
         self._hand_over(int(self.recipe.second_stream), 0)
         self._vector("add", x, x)
         self._vector("add", x, x)
@@ -185,10 +186,14 @@ class _Writer:
             _t(self.tokens, heads, width + rope, name="query"),
             _t(key_heads, width + rope, name="key"),
             _t(key_heads, value, name="value"),
-            Operand("actual_seq_lengths_query", (), _I32, True, ND, tuple(self.new * n for n in requests)),
-            Operand("actual_seq_lengths_kv", (), _I32, True, ND, (self.recipe.context,) * self.requests),
         ]
-        self._emit("kernel", "npu_fused_infer_attention_score", inputs, [_t(self.tokens, heads, value)])
+        options = {
+            "actual_seq_lengths": [self.new * n for n in requests],
+            "actual_seq_lengths_kv": [self.recipe.context * n for n in requests],
+            "num_key_value_heads": key_heads,
+            "sparse_mode": 3,
+        }
+        self._emit("kernel", "npu_fused_infer_attention_score", inputs, [_t(self.tokens, heads, value)], **options)
 
     def _mlp(self) -> None:
         split, tokens = 1 if self.recipe.expert_parallel else self.split, self.own_tokens
@@ -202,18 +207,19 @@ class _Writer:
 
     def _moe(self) -> None:
         config, recipe, tokens = self.config, self.recipe, self.own_tokens
-        picks, choices = tokens * config.moe_topk, config.n_routed_experts + config.zero_expert_num
+        picks, scores = tokens * config.moe_topk, config.n_routed_experts + config.zero_expert_num
         x, rows = _t(tokens, self.hidden), _t(picks, self.hidden)
         self._emit("kernel", "copy_", [x], [_t(tokens, self.hidden, dtype=_F32)])
-        self._linear(tokens, self.hidden, choices, _F32)
-        self._vector("npu_moe_gating_top_k", _t(tokens, choices, dtype=_F32))
+        self._linear(tokens, self.hidden, scores, _F32)
+        self._vector("npu_moe_gating_top_k", _t(tokens, scores, dtype=_F32))
         if recipe.expert_parallel and not recipe.prefill:  # two fused ops send the rows and bring them back
-            self._collective("dispatch", recipe.devices, picks * self.hidden)
+            self._collective("all_to_all", recipe.devices, picks * self.hidden)
             self._experts(picks)
-            self._collective("combine", recipe.devices, picks * self.hidden)
+            self._collective("all_to_all", recipe.devices, picks * self.hidden)
             return
+        choices = _t(picks, dtype=torch.int32, name="expert_idx")
         self._small(9, picks)  # masks and weights, for the real and the identity experts
-        self._emit("kernel", "npu_moe_init_routing_v2", [x], [rows])
+        self._emit("kernel", "npu_moe_init_routing_v2", [replace(x, name="x"), choices], [rows])
         if recipe.expert_parallel:
             self._collective("all_to_all", recipe.devices, config.n_routed_experts)
             self._small(8, picks)  # counts for the host, and the order back
@@ -221,7 +227,7 @@ class _Writer:
             self._collective("all_to_all", recipe.devices, picks * self.hidden)
             self._vector("npu_moe_re_routing", rows)
             self._experts(picks)
-            self._vector("reorder", rows)
+            self._emit("kernel", "index_select", [rows, _t(picks, dtype=_I64)], [rows])
             self._collective("all_to_all", recipe.devices, picks * self.hidden)
         else:
             self._experts(picks)
@@ -255,15 +261,15 @@ class _Writer:
         self._emit("kernel", "npu_transpose_batchmatmul", inputs, [_t(self.tokens, heads, out)])
 
     def _vector(self, name: str, first: Operand, *others: Operand) -> None:
-        self._emit("kernel", name, [first, *others], [_t(math.prod(first.shape), dtype=first.dtype)])
+        self._emit("kernel", name, [first, *others], [replace(first, contiguous=True)])
 
     def _small(self, count: int, elements: int) -> None:
         for _ in range(count):
-            self._vector("elementwise", _t(elements, dtype=_I64))
+            self._vector("add", _t(elements, dtype=_I64))
 
     def _collective(self, name: str, devices: int, elements: int) -> None:
         if devices > 1:
-            self._emit("collective", name, bytes=elements * _BF16.itemsize, group_size=devices)
+            self._emit("collective", name, bytes=elements * _BF16.itemsize, group_size=devices, group_span=devices)
 
     def _hand_over(self, source: int, target: int) -> None:
         """Go on in the target stream, after what the source stream has been given."""
@@ -273,7 +279,8 @@ class _Writer:
             self.stream = target
             self._emit("wait", "event", event=event)
 
-    def _emit(self, kind: Kind, name: str, inputs: Any = (), outputs: Any = (), **scalars: int) -> None:
+    def _emit(self, kind: Kind, name: str, inputs: Any = (), outputs: Any = (), **scalars: Any) -> None:
+        cores = _CORE_LIMITS[self.stream] if self.is_limited else None
         self.events.append(
-            Event(kind, name, self.stream, self.in_graph, (self.label,), tuple(inputs), tuple(outputs), scalars)
+            Event(kind, name, self.stream, self.in_graph, (self.label,), tuple(inputs), tuple(outputs), scalars, cores)
         )

@@ -1,32 +1,29 @@
 """What the traced engine is spared. None of it adds or removes a launch in a step."""
 
 import math
-import mmap
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from longcat_ascend.emulator import shapes_only, triton_kernels
-
-_MAP_NORESERVE = 0x4000
+from longcat_ascend.files import private_map
 
 
 def take() -> None:
+    """`patch.object` raises if a name has gone, where an assignment would quietly do nothing."""
     from longcat_ascend import selftest
-    from longcat_ascend.model.attention import step
-    from longcat_ascend.model.attention.token_split import TokenSplit
+    from longcat_ascend.model import load_context
     from longcat_ascend.model.ngram import host_tables
-    from longcat_ascend.model.parallel import Shard
 
-    selftest.confirmed = lambda context: context  # it compares float results, and none are computed
-    # The last run of tokens sees the most keys, and the other cards wait for it.
-    vars(step)["TokenSplit"] = lambda batch, count, own: TokenSplit(batch, count, Shard(own.count - 1, own.count))
-    host_tables.shared_bytes = _unfilled
-    triton_kernels._interpret = _first_program
+    vars(load_context)["_in_own_memory"] = lambda part, dtype: part  # or every zero of the sparse files is read
+    patch.object(selftest, "confirmed", lambda context: context).start()  # it compares floats, and none are computed
+    patch.object(host_tables, "shared_bytes", _unfilled).start()
+    patch.object(triton_kernels, "_interpret", _first_program).start()
 
 
 def _unfilled(identity: str, size: int, fill: Any) -> memoryview:
-    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE))
+    return memoryview(private_map(size))
 
 
 _interpret = triton_kernels._interpret

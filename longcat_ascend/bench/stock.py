@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from longcat_ascend.bench.work import Routing
 from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.spec.routing import Routing
 
 _SAME_NAME = (
     *("vocab_size", "hidden_size", "num_attention_heads", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim"),

@@ -1,94 +1,90 @@
-"""The project's speed targets, at the published sizes on 8 A3 devices, and whether each is met."""
+"""The project's speed targets, at the published sizes on 8 A3 devices in bfloat16, and whether each is met."""
 
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from longcat_ascend.bench import reference as benchmark
-from longcat_ascend.bench.cost import StepTime
-from longcat_ascend.bench.report import MTP_TOKENS_PER_STEP, Step, trace_step
-from longcat_ascend.bench.summary import Counts
-from longcat_ascend.bench.tracing import Deployment, Point, on_emulator, trace
+from longcat_ascend.bench.answer import CAUTIOUS_TOKENS_PER_STEP, PAPER_TOKENS_PER_STEP, beside_the_recipe
+from longcat_ascend.bench.tracing import Point, TracedEngine, on_emulator
+from longcat_ascend.bench.workloads import Profile, Workload, profile
 from longcat_ascend.checkpoint.presets import PUBLISHED
+from longcat_ascend.spec import op_times
+from longcat_ascend.spec.engine import EngineSpec
 
-_DECODE, _LONG, _PREFILL = Point(), Point(context=131072), Point(context=1024, prefill=1024)
-_HOST_POINTS = (Point(256, 1024), Point(256, 16384))
-_FLAT = 1.25  # what the word allows, as it does for the decode step
-_MODELING_FILE_MS = 325  # a token of the wide preset, past 2,048 tokens
+PLAIN = TracedEngine(PUBLISHED, EngineSpec(tensor_parallel_size=8))
+MTP = replace(PLAIN, spec=replace(PLAIN.spec, draft_tokens=3))
+DATA_PARALLEL = replace(PLAIN, spec=EngineSpec(data_parallel_size=8, enable_expert_parallel=True, draft_tokens=3))
+SHARDED = replace(MTP, spec=replace(MTP.spec, decode_context_parallel_size=8))
+
+_4K, _32K, _128K = 4096, 32_768, 131_072
+_ONE, _SHORT_PROMPT, _LONG_PROMPT = Workload(1, _4K), Workload(1, _4K, _4K), Workload(1, _128K, _128K)
+_SLOWEST_MS_A_TOKEN = 20  # throughput counts only while each user gets tokens this fast
+_HOST_POINTS = (Point(1, 1024), Point(32, 1024))
 
 
 @dataclass(frozen=True)
 class Target:
     what: str
-    how: str
-    at_most: float
-    result: float | None
-    host_ahead: float | None = None
+    unit: str
+    target: float
+    result: float
+    is_floor: bool = False
+    cautious: float | None = None  # at 2.0 tokens a step
+    recipe_ms_per_step: float | None = None
+    recipe_overlapped_ms_per_step: float | None = None
+    recipe_measured_ms: float | None = None
 
     @property
-    def verdict(self) -> str:
-        if self.result is None:
-            return "not run"
-        if self.result <= self.at_most:
-            return "met"
-        only_ahead = self.host_ahead is not None and self.host_ahead <= self.at_most
-        return "missed; met only with the host ahead" if only_ahead else "missed"
+    def is_met(self) -> bool:
+        return self.result >= self.target if self.is_floor else self.result <= self.target
 
 
-def counted(plain: Counts, mtp: Counts) -> list[Target]:
-    syncs = max(plain.host_syncs_per_step, mtp.host_syncs_per_step)
-    outside = max(plain.our_ops_outside_graph, mtp.our_ops_outside_graph)
-    return [
-        Target("Launches in a layer", "counted", 45, plain.ops_per_layer),
-        Target("Collectives in a layer", "counted", 4, plain.collectives_per_layer),
-        Target("Launches for the n-gram embedding", "counted", 15, plain.ngram_ops),
-        Target("Host syncs in a step, with MTP too", "counted", 0, syncs),
-        Target("Our launches outside the graph, with MTP too", "counted", 5, outside),
+def fullest(engine: TracedEngine, context: int) -> Workload:
+    """As many requests as the engine holds, up to 256."""
+    return Workload(min(engine.budget.requests_at_once(context), 256), context)
+
+
+def judge() -> dict[str, Any]:
+    plain = profile(PLAIN, [_ONE, _SHORT_PROMPT, _LONG_PROMPT])
+    mtp = profile(MTP, [_ONE])
+    many = list(profile(DATA_PARALLEL, [fullest(DATA_PARALLEL, n) for n in (_4K, _32K, _128K)]).values())
+    step = mtp[_ONE].total_ms()
+    targets = [
+        _latency("One request at 4K, a plain step", 6.0, plain[_ONE]),
+        Target("The same, a token with MTP", "ms", 2.5, step / PAPER_TOKENS_PER_STEP, cautious=step / 2),
+        *map(_throughput, ["data parallel"] * 3, (24_000, 18_000, 6_000), many),
+        _latency("First token of a 4K prompt", 70, plain[_SHORT_PROMPT]),
+        _latency("First token of a 128K prompt", 3500, plain[_LONG_PROMPT]),
     ]
+    return {
+        "all_met": all(target.is_met for target in targets),
+        "targets": [asdict(target) | {"verdict": "met" if target.is_met else "missed"} for target in targets],
+    }
 
 
-def _ratio(what: str, at_most: float, ours: StepTime, base: StepTime, tokens: float = 1) -> Target:
-    return Target(what, "modelled", at_most, ours.serial / tokens / base.serial, ours.ahead / tokens / base.ahead)
+def _latency(what: str, most: float, ours: Profile) -> Target:
+    result = ours.ttft_ms if ours.workload.prefill else ours.total_ms()
+    return Target(what, "ms", most, result, False, None, *beside_the_recipe(ours).values())
+
+
+def _throughput(layout: str, least: float, ours: Profile) -> Target:
+    def speed(tokens_per_step: float) -> float:
+        is_prompt = ours.total_ms() / tokens_per_step <= _SLOWEST_MS_A_TOKEN
+        return ours.tokens_per_second(tokens_per_step) if is_prompt else 0
+
+    what = f"{ours.workload.batch} requests at {ours.workload.context // 1024}K, MTP, {layout}"
+    cautious = ours.tokens_per_second(CAUTIOUS_TOKENS_PER_STEP)
+    return Target(what, "tokens/s", least, speed(PAPER_TOKENS_PER_STEP), is_floor=True, cautious=cautious)
 
 
 def host_time() -> list[dict[str, Any]]:
-    """Our hooks run once a step whatever the depth, so one layer will do. Then every request's cache fits."""
-    deployment = Deployment(PUBLISHED | {"num_layers": 1})
-    medians = on_emulator(deployment, "time_our_hooks", _HOST_POINTS)
+    """A decode step replays a graph, so its Python time does not depend on the number of layers."""
     return [
-        {"batch": point.batch, "context": point.context, "measured_ms": 1e3 * median}
-        for point, median in zip(_HOST_POINTS, medians, strict=True)
+        {
+            "drafts": engine.spec.draft_tokens,
+            "batch": point.batch,
+            "measured_ms": 1e3 * seconds,
+            "modelled_ms": 1e3 * op_times.python_seconds(point.batch, bool(engine.spec.draft_tokens)),
+        }
+        for engine in (PLAIN, MTP)
+        for point, seconds in on_emulator(replace(engine, traced_layers=1), "time_python", _HOST_POINTS).items()
     ]
-
-
-def reference(full_size: bool) -> dict[str, Any]:
-    measured = {"wide": benchmark.measure_speed()} | ({"full size": benchmark.measure_full_size()} if full_size else {})
-    return {name: asdict(measurement) for name, measurement in measured.items()}
-
-
-def judge(full_size: bool) -> dict[str, Any]:
-    deployment, points = Deployment(PUBLISHED), (_DECODE, _LONG, _PREFILL)
-    traces = trace(deployment, points)
-    decode, long, prefill = (Step.of(deployment, point, traces) for point in points)
-    mtp = trace_step(replace(deployment, mtp=True), _DECODE)
-    times = {"recipe, decode": decode.recipe().time(), "recipe, prefill": prefill.recipe().time()}
-    for name, step in {"decode": decode, "MTP": mtp, "decode at 128K": long, "prefill": prefill}.items():
-        times |= {name: step.time(), f"{name}, pessimistic": step.time(pessimistic=True)}
-    short_ms, long_ms = (row["measured_ms"] for row in host_time())
-    cpu = reference(full_size)
-    recipe, peak = times["recipe, decode"], cpu["full size"]["peak_memory_gib"] if full_size else None
-    found = [
-        *counted(decode.counts, mtp.counts),
-        _ratio("Decode step over the recipe's", 0.8, times["decode"], recipe),
-        _ratio("A token with MTP over the recipe's step", 1 / 3, times["MTP"], recipe, MTP_TOKENS_PER_STEP),
-        _ratio("Decode step at 128K over that at 4K", 1.25, times["decode at 128K"], times["decode"]),
-        _ratio("Prefill of 1K over the recipe's", 0.75, times["prefill"], times["recipe, prefill"]),
-        Target("Our host ms in a step at batch 256", "measured", 0.2, max(short_ms, long_ms)),
-        Target("The same at 16K over that at 1K", "measured", _FLAT, long_ms / short_ms),
-        Target("Reference, CPU ms a token", "measured", _MODELING_FILE_MS / 50, cpu["wide"]["cpu_ms_per_token"]),
-        Target("Reference at full size, peak GiB", "measured", 16, peak),
-    ]
-    return {
-        "all_met": not any(target.verdict.startswith("missed") for target in found),
-        "targets": [asdict(target) | {"verdict": target.verdict} for target in found],
-        "modelled": {name: time.figures() for name, time in times.items()},
-    }

@@ -2,11 +2,13 @@
 
 import importlib.metadata
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,67 +19,90 @@ from longcat_ascend.emulator.trace import Event
 from longcat_ascend.errors import UserError
 from longcat_ascend.spec.chips import CHIPS
 from longcat_ascend.spec.engine import EngineSpec
-from longcat_ascend.spec.limits import check_sizes
+from longcat_ascend.spec.kernel_options import variable
+from longcat_ascend.spec.memory import MemoryBudget
 
 _LOG_LINES = 25
-_MOST_REQUESTS, _MOST_TOKENS = 512, 32768
+_LAYER = re.compile(r"^model\.layers\.(\d+)")
 
 
 @dataclass(frozen=True)
-class Deployment:
-    """What `vllm serve` would be started with."""
+class TracedEngine:
+    """An engine, the model that it serves and the devices that it runs on."""
 
-    config: dict[str, Any]  # the content of config.json
+    raw_config: dict[str, Any]  # the content of config.json
+    spec: EngineSpec
     chip: str = "A3"
-    devices: int = 8
-    memory_bytes: int | None = None  # the chip's, unless given
-    mtp: bool = False
-    expert_parallel: bool = False
-    w8a8: bool = False
-    int8_caches: bool = False
-    tables: str = "auto"
+    device_bytes: int | None = None  # the chip's, unless given
     stock: bool = False  # vllm-ascend's own DeepSeek-V3.2 at this config's sizes, in place of our model
+    traced_layers: int = 3  # the first, the last, and one that stands for all between
+
+    @cached_property
+    def config(self) -> LongcatConfig:
+        return LongcatConfig.from_dict(self.raw_config)
+
+    @cached_property
+    def budget(self) -> MemoryBudget:
+        """Of the whole model, however few layers are traced."""
+        return MemoryBudget(self.config, self.spec, self.device_bytes or CHIPS[self.chip].usable_bytes).placed()
 
     @property
-    def sizes(self) -> LongcatConfig:
-        return LongcatConfig.from_dict(self.config)
+    def max_model_len(self) -> int:
+        return self.spec.max_model_len or self.budget.longest_context()
 
 
 @dataclass(frozen=True)
 class Point:
-    """One step: each of `batch` requests holds `context` tokens. A prefill computes the last `prefill` of them."""
+    """One step of one data-parallel rank.
+
+    Each of `batch` requests holds `context` tokens. A prefill computes the last `prefill` of them.
+    """
 
     batch: int = 1
     context: int = 4096
     prefill: int = 0
 
 
-@dataclass(frozen=True)
-class Traces:
-    steps: dict[Point, list[Event]]  # without the points whose cache does not fit
-    loading: list[Event]  # while the weights are read
-    warm_up: list[Event]  # from then until the engine is ready
-    cache_tokens: int
-
-
-def trace(deployment: Deployment, points: Sequence[Point]) -> Traces:
+def trace(engine: TracedEngine, points: Sequence[Point]) -> dict[Point, list[Event]]:
     """One engine serves all the points. Starting it takes most of the time."""
-    return on_emulator(deployment, "trace_steps", points)
+    steps = on_emulator(engine, "trace_steps", list(dict.fromkeys(points)))
+    missing = 0 if engine.stock else engine.config.num_layers - engine.traced_layers
+    return {point: _deepened(events, missing) if missing > 0 else events for point, events in steps.items()}
 
 
-def on_emulator(deployment: Deployment, job: str, points: Sequence[Point]) -> Any:
-    """The result of a function of `jobs`, run in a child process that has the deployment's devices."""
+def layer_of(label: str) -> int | None:
+    return int(found[1]) if (found := _LAYER.match(label)) else None
+
+
+def _deepened(events: list[Event], missing: int) -> list[Event]:
+    """With the second layer repeated."""
+
+    def first_of(layer: int) -> int:
+        return next(place for place, event in enumerate(events) if layer in map(layer_of, event.label))
+
+    def moved(part: list[Event], by: int) -> list[Event]:
+        def renumber(label: str) -> str:
+            return _LAYER.sub(lambda found: f"model.layers.{int(found[1]) + by}", label)
+
+        return [replace(event, label=tuple(map(renumber, event.label))) for event in part]
+
+    start, end = first_of(1), first_of(2)
+    repeats = [event for by in range(1, missing + 1) for event in moved(events[start:end], by)]
+    return events[:end] + repeats + moved(events[end:], missing)
+
+
+def on_emulator(engine: TracedEngine, job: str, points: Sequence[Point]) -> Any:
+    """The result of a function of `jobs`, run in a child process."""
     importlib.metadata.version("vllm")  # if it is absent, say so from here and not in the child's log
-    _check(deployment, points)
-    chip = CHIPS[deployment.chip]
-    settings = Settings(chip.family, deployment.devices, deployment.memory_bytes or chip.memory_bytes, shapes_only=True)
-    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "LONGCAT_ASCEND_NGRAM_TABLES": deployment.tables}
+    chip = CHIPS[engine.chip]
+    roomy = 2 * max(chip.memory_bytes, engine.budget.device_bytes)  # `budget` has already said what fits
+    settings = Settings(chip.family, engine.spec.tensor_parallel_size, roomy, shapes_only=True)
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder, "exchange.pickle")
-        exchange.write_bytes(pickle.dumps((job, deployment, list(points))))
+        exchange.write_bytes(pickle.dumps((job, engine, list(points))))
         child = subprocess.run(
             [sys.executable, "-m", "longcat_ascend.bench.jobs", exchange],
-            env=environment(settings) | variables,
+            env=environment(settings) | {variable("ngram_tables"): engine.budget.engine.ngram_tables},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
@@ -88,19 +113,3 @@ def on_emulator(deployment: Deployment, job: str, points: Sequence[Point]) -> An
     if isinstance(result, UserError):
         raise result
     return result
-
-
-def _check(deployment: Deployment, points: Sequence[Point]) -> None:
-    """What can be refused without waiting for an engine."""
-    check_sizes(deployment.sizes, EngineSpec(deployment.devices, enable_expert_parallel=deployment.expert_parallel))
-    longest = deployment.sizes.max_position_embeddings
-    for point in points:
-        if point.context > longest:
-            raise UserError(f"A context of {point.context} is past this model's {longest} positions. Shorten it.")
-        if point.prefill > point.context:
-            raise UserError(f"A chunk of {point.prefill} tokens is longer than its context. Raise --context.")
-        if point.batch > _MOST_REQUESTS or point.batch * point.prefill > _MOST_TOKENS:
-            raise UserError(
-                f"A traced step holds up to {_MOST_REQUESTS} requests and {_MOST_TOKENS} new tokens, "
-                f"not {point.batch} and {point.batch * max(point.prefill, 1)}. Lower --batch or --tokens."
-            )

@@ -8,11 +8,6 @@ from dataclasses import dataclass
 GIB = 1 << 30
 _TIB = 1 << 40
 
-COMPUTE_EFFICIENCY = 0.7
-MEMORY_EFFICIENCY = 0.6
-LINK_EFFICIENCY = 0.7
-LAUNCH_SECONDS = {"matmul": 5e-6, "vector": 2e-6, "collective": 10e-6}  # on the device, in a graph or not
-
 
 @dataclass(frozen=True)
 class Link:
@@ -34,6 +29,7 @@ class Chip:
     int8_ops: float
     vector_flops: float  # in bf16; float32 has half
     links: tuple[Link, ...]  # nearest first
+    cube_cores: int = 24
 
     @property
     def usable_bytes(self) -> int:
@@ -55,6 +51,6 @@ _A2_LINKS = (Link(8, 196e9, 0.5e-6, is_mesh=True), _BETWEEN_A2_NODES)
 _A3_LINKS = (Link(2, 224e9, 0.2e-6), Link(16, 196e9, 0.5e-6), Link(1024, 196e9, 5.5e-6))
 CHIPS = {
     "A2": Chip("A2", 64 * GIB, 1.6 * _TIB, 353.9e12, 99.5e12, 752e12, 22e12, _A2_LINKS),
-    "A2-32GB": Chip("A2", 32 * GIB, 0.8 * _TIB, 245.8e12, 75e12, 560e12, 16e12, (PCIE, _BETWEEN_A2_NODES)),
+    "A2-32GB": Chip("A2", 32 * GIB, 0.8 * _TIB, 245.8e12, 75e12, 560e12, 16e12, (PCIE, _BETWEEN_A2_NODES), 20),
     "A3": Chip("A3", 64 * GIB, 1.6 * _TIB, 353.9e12, 99.5e12, 752e12, 22e12, _A3_LINKS),
 }
