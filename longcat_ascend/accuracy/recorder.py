@@ -49,7 +49,7 @@ class Taps:
             keep("output", output[0] if isinstance(output[0], Tensor) else module.norm(output[1]))
             keep("sum", output[1])
         elif isinstance(module, Attention):
-            keep("output", output[0], is_partial=True)
+            keep("output", output[0])
         elif (isinstance(module, Mlp | Moe) and ".experts." not in path) or path == "eh_proj":
             keep("output", output, is_partial=True)
         elif isinstance(module, Router):

@@ -34,20 +34,20 @@ class Layer(nn.Module):
         self.overlap = context.kernels.second_stream
 
     def forward(
-        self, update: torch.Tensor, residual: torch.Tensor | None, step: Step | None, tokens: TokenLayout
+        self, update: torch.Tensor, residual: torch.Tensor | None, step: Step, tokens: TokenLayout
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The hidden state travels as `residual + update`, so that each add is fused into the next norm."""
         x, residual = self.input_layernorm[0](update, residual)
-        attended, selection = self.self_attn[0](tokens.gather(x)[: tokens.count], step)
-        x, residual = self.post_attention_layernorm[0](tokens.reduce(attended), residual)
+        attended, selection = self.self_attn[0](x, step)
+        x, residual = self.post_attention_layernorm[0](attended, residual)
 
         gathered = moved(tokens.gather, self.shared_format.prepare(x) if tokens.is_large else x)
         dispatched = self.mlp.dispatch(x, gathered, tokens)
         shortcut = SideStream(lambda: self.mlp(dispatched), self.overlap)
 
         x, residual = self.input_layernorm[1](tokens.reduce(self.mlps[0](gathered)), residual)
-        attended, _ = self.self_attn[1](tokens.gather(x)[: tokens.count], step, selection)
-        x, residual = self.post_attention_layernorm[1](tokens.reduce(attended), residual)
+        attended, _ = self.self_attn[1](x, step, selection)
+        x, residual = self.post_attention_layernorm[1](attended, residual)
         dense = self.mlps[1](moved(tokens.gather, x))
         return tokens.reduce(dense + tokens.dp_reduce(shortcut.result())), residual  # one reduction serves both
 
@@ -66,7 +66,7 @@ class Decoder(nn.Module):
     def forward(self, token_ids: torch.Tensor, positions: torch.Tensor, windows: torch.Tensor) -> torch.Tensor:
         tokens = TokenLayout.of_step(len(token_ids), self.shard, self.may_split).in_engine()
         batch = cast(Attention, self.get_submodule("layers.0.self_attn.0")).batch()
-        step = self.planner(batch, positions) if batch else None
+        step = self.planner(batch, positions, tokens)
         held_ids = tokens.own(token_ids)
         update, residual = self.embedding(held_ids, self.embed_tokens(held_ids), windows, tokens), None
         for layer in self.layers:

@@ -5,11 +5,8 @@ import torch.nn.functional as F
 import torch_npu
 from torch import nn
 
-from longcat_ascend.model.linear import FLOAT, INT8, Format, Quantized, Rows, as_operand, format_of, linear, quantize
+from longcat_ascend.model.linear import FLOAT, INT8, Format, Quantized, Rows, format_of, linear
 from longcat_ascend.model.load_context import ALL, LoadContext
-
-Linear = linear
-__all__ = ["Quantized", "as_operand", "quantize"]
 
 
 def swiglu(gate_up: torch.Tensor, is_fused: bool) -> torch.Tensor:

@@ -89,7 +89,10 @@ def wrong_rope_pairing(worker):
         return weight
 
     with (
-        _changed(attention.q_b_proj.weight, lambda weight: paired_by_halves(weight, len(attention.key_up))),
+        _changed(
+            attention.own_heads.q_b_proj.weight,
+            lambda weight: paired_by_halves(weight, len(attention.own_heads.key_up)),
+        ),
         _changed(attention.kv_a_proj.weight, lambda weight: paired_by_halves(weight, 1)),
     ):
         yield
