@@ -8,10 +8,10 @@ from longcat_ascend.bench.recipe import Recipe
 from longcat_ascend.bench.tracing import TracedEngine
 from longcat_ascend.bench.workloads import Profile, profile
 from longcat_ascend.spec.engine import EngineSpec
+from longcat_ascend.spec.speed import TOKENS_PER_STEP
 
-PAPER_TOKENS_PER_STEP = 3.11  # with three drafts. Only real weights can tell, so a cautious figure is shown too
-CAUTIOUS_TOKENS_PER_STEP = 2.0
-_TOKENS_PER_STEP = (1, 1.85, 2.55, PAPER_TOKENS_PER_STEP)  # by drafts. Those for one and two are our assumptions
+PAPER_TOKENS_PER_STEP = TOKENS_PER_STEP[-1]
+CAUTIOUS_TOKENS_PER_STEP = 2.0  # shown too, since only the real weights can tell
 
 
 def answer(ours: Profile) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def answer(ours: Profile) -> dict[str, Any]:
 
 
 def _decode(ours: Profile) -> dict[str, Any]:
-    tokens = _TOKENS_PER_STEP[ours.engine.spec.draft_tokens]
+    tokens = TOKENS_PER_STEP[ours.engine.spec.draft_tokens]
     cautious = 1 + (tokens - 1) * (CAUTIOUS_TOKENS_PER_STEP - 1) / (PAPER_TOKENS_PER_STEP - 1)
     return {
         "tokens_per_step": tokens,
@@ -54,6 +54,7 @@ def _prefill(ours: Profile) -> dict[str, Any]:
         "ttft_ms": ours.ttft_ms,
         "steps": ours.step_count,
         "longest_step_ms": max(step.time.step_ms for step in ours.steps),
+        "handover_ms": ours.engine.estimate.handover_ms(workload.context),
         "modelled_ms_per_token": ours.ttft_ms / workload.prefill,
         "tokens_per_second": 1e3 * workload.batch * workload.prefill / ours.ttft_ms,
     }

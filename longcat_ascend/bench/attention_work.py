@@ -84,8 +84,8 @@ def _lengths(event: Event, *names: str) -> Sequence[int]:
     """From a tensor or from a list, under any of the names that the op's versions use."""
     given = event.scalars | {operand.name: operand.values for operand in event.inputs}
     for name in names:
-        if given.get(name) is not None:
-            return given[name]
+        if (values := given.get(name)) is not None:
+            return values
     raise UserError(f"The trace of {event.name} lacks the values of {names[0]}, so it cannot be priced.")
 
 

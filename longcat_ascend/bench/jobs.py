@@ -23,7 +23,6 @@ from longcat_ascend.bench.labels import LabellingExecutor
 from longcat_ascend.bench.tracing import Point, TracedEngine
 from longcat_ascend.checkpoint.files import CONFIG_FILE, write_json
 from longcat_ascend.checkpoint.synthetic import write_sparse
-from longcat_ascend.checkpoint.weight_format import BFLOAT16
 from longcat_ascend.emulator import trace
 from longcat_ascend.errors import UserError
 
@@ -68,8 +67,7 @@ def _start(engine: TracedEngine, points: Sequence[Point], folder: Path) -> Engin
         write_json(folder / CONFIG_FILE, stock.hf_config(engine.config))
         options |= stock.engine_options()
     else:
-        layers = min(engine.traced_layers, engine.config.num_layers)
-        write_sparse(folder, engine.raw_config | {"num_layers": layers}, spec.weight_format != BFLOAT16)
+        write_sparse(folder, engine.raw_config | {"num_layers": engine.layers_to_run}, spec.weight_format)
     config = EngineArgs(str(folder), **options).create_engine_config(UsageContext.OPENAI_API_SERVER)
 
     class Executor(LabellingExecutor):

@@ -61,6 +61,16 @@ def part(op: Op) -> str:
     return block[0] + ("" if op.in_graph else " (eager)")
 
 
+def kind(op: Op) -> str:
+    """In a few classes."""
+    assert op.work
+    if op.is_collective:
+        return "collectives"
+    if not op.work.uses_cube_cores:
+        return "vector ops"
+    return {"grouped matmul": "experts"}.get(op.work.kind, "matmuls" if "matmul" in op.work.kind else op.work.kind)
+
+
 def rows(steps: Sequence[TracedStep], key: Callable[[Op], str]) -> list[Row]:
     """The launches of all the steps, grouped; the slowest group first."""
     groups: dict[str, Row] = {}

@@ -5,10 +5,10 @@ from typing import Any
 from tqdm import tqdm
 
 from longcat_ascend.bench.answer import PAPER_TOKENS_PER_STEP
-from longcat_ascend.bench.targets import DATA_PARALLEL, MTP, fullest
+from longcat_ascend.bench.targets import DATA_PARALLEL, MTP, SHARDED, fullest
 from longcat_ascend.bench.workloads import Workload, profile
 
-LAYOUTS = {"tensor parallel": MTP, "data parallel": DATA_PARALLEL}
+LAYOUTS = {"tensor parallel": MTP, "sharded cache": SHARDED, "data parallel": DATA_PARALLEL}
 _CONTEXTS = (4096, 32_768, 131_072, 524_288)
 
 

@@ -1,8 +1,9 @@
 """The project's speed targets, at the published sizes on 8 A3 devices in bfloat16, and whether each is met."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from longcat_ascend.bench import summary
 from longcat_ascend.bench.answer import CAUTIOUS_TOKENS_PER_STEP, PAPER_TOKENS_PER_STEP, beside_the_recipe
 from longcat_ascend.bench.tracing import Point, TracedEngine, on_emulator
 from longcat_ascend.bench.workloads import Profile, Workload, profile
@@ -29,9 +30,8 @@ class Target:
     result: float
     is_floor: bool = False
     cautious: float | None = None  # at 2.0 tokens a step
-    recipe_ms_per_step: float | None = None
-    recipe_overlapped_ms_per_step: float | None = None
-    recipe_measured_ms: float | None = None
+    recipe: dict[str, float | None] = field(default_factory=dict)
+    device_ms: dict[str, float] | None = None  # by kind of op, each alone: the profile that bounds the result
 
     @property
     def is_met(self) -> bool:
@@ -45,15 +45,24 @@ def fullest(engine: TracedEngine, context: int) -> Workload:
 
 def judge() -> dict[str, Any]:
     plain = profile(PLAIN, [_ONE, _SHORT_PROMPT, _LONG_PROMPT])
-    mtp = profile(MTP, [_ONE])
-    many = list(profile(DATA_PARALLEL, [fullest(DATA_PARALLEL, n) for n in (_4K, _32K, _128K)]).values())
-    step = mtp[_ONE].total_ms()
+    mtp = profile(MTP, [_ONE, _LONG_PROMPT, _LONG_PROMPT.returning(MTP)])
+    many = profile(DATA_PARALLEL, [fullest(DATA_PARALLEL, context) for context in (_4K, _32K, _128K)])
+    sharded = profile(SHARDED, [fullest(SHARDED, _128K), _LONG_PROMPT])
+    (step, by_prefill, returning), (full, sharded_prompt) = mtp.values(), sharded.values()
+    token, cautious = (step.total_ms() / tokens for tokens in (PAPER_TOKENS_PER_STEP, CAUTIOUS_TOKENS_PER_STEP))
+    later, sooner = sharded_prompt.ttft_ms / by_prefill.ttft_ms, by_prefill.ttft_ms / returning.ttft_from_host_cache_ms
     targets = [
         _latency("One request at 4K, a plain step", 6.0, plain[_ONE]),
-        Target("The same, a token with MTP", "ms", 2.5, step / PAPER_TOKENS_PER_STEP, cautious=step / 2),
-        *map(_throughput, ["data parallel"] * 3, (24_000, 18_000, 6_000), many),
+        replace(_latency("The same, a token with MTP", 2.5, step), result=token, cautious=cautious),
+        *map(_throughput, ["data parallel"] * 3, (24_000, 18_000, 6_000), many.values()),
         _latency("First token of a 4K prompt", 70, plain[_SHORT_PROMPT]),
         _latency("First token of a 128K prompt", 3500, plain[_LONG_PROMPT]),
+        Target(
+            "Conversations of 128K in a sharded cache (counted)", "requests", 36, full.workload.batch, is_floor=True
+        ),
+        _throughput("sharded cache", 4500, full),
+        Target("First token at 128K, sharded over unsharded", "times", 1.25, later),
+        Target("First token at 128K, by prefill over from the host cache", "times", 10, sooner, is_floor=True),
     ]
     return {
         "all_met": all(target.is_met for target in targets),
@@ -63,7 +72,7 @@ def judge() -> dict[str, Any]:
 
 def _latency(what: str, most: float, ours: Profile) -> Target:
     result = ours.ttft_ms if ours.workload.prefill else ours.total_ms()
-    return Target(what, "ms", most, result, False, None, *beside_the_recipe(ours).values())
+    return Target(what, "ms", most, result, recipe=beside_the_recipe(ours), device_ms=_by_kind(ours))
 
 
 def _throughput(layout: str, least: float, ours: Profile) -> Target:
@@ -73,7 +82,19 @@ def _throughput(layout: str, least: float, ours: Profile) -> Target:
 
     what = f"{ours.workload.batch} requests at {ours.workload.context // 1024}K, MTP, {layout}"
     cautious = ours.tokens_per_second(CAUTIOUS_TOKENS_PER_STEP)
-    return Target(what, "tokens/s", least, speed(PAPER_TOKENS_PER_STEP), is_floor=True, cautious=cautious)
+    return Target(
+        what,
+        "tokens/s",
+        least,
+        speed(PAPER_TOKENS_PER_STEP),
+        is_floor=True,
+        cautious=cautious,
+        device_ms=_by_kind(ours),
+    )
+
+
+def _by_kind(ours: Profile) -> dict[str, float]:
+    return {row.name: row.modelled_ms for row in summary.rows(ours.steps, summary.kind)}
 
 
 def host_time() -> list[dict[str, Any]]:

@@ -45,11 +45,17 @@ def _decode(result: Result) -> list[str]:
 
 
 def _prefill(result: Result) -> list[str]:
-    return [
+    lines = [
         f"First token after {result['ttft_ms']:,.1f} ms: {result['batch']} x {result['prefill']:,} tokens "
-        f"in {result['steps']} step{'s' * (result['steps'] > 1)}, "
-        f"at {result['tokens_per_second']:,.0f} tokens a second."
+        f"in {result['steps']} step{'s' * (result['steps'] > 1)}, at {result['tokens_per_second']:,.0f} a second."
     ]
+    if returning := result.get("returning_ttft_ms"):
+        lines.append(f"If the conversation returns from the host cache, it takes {returning:,.1f} ms.")
+    lines.append(
+        f"Meanwhile, the engine's other requests wait up to {result['longest_step_ms']:,.0f} ms a step. A separate "
+        f"prefiller spares them that, and adds {result['handover_ms']:,.0f} ms to this first token."
+    )
+    return lines
 
 
 def _recipe(result: Result) -> list[str]:
@@ -89,8 +95,13 @@ def targets(result: Result) -> str:
         "recipe_overlapped_ms_per_step": "recipe, modelled",
         "recipe_measured_ms": "recipe, measured",
     }
-    rows = ([target[key] for key in columns] for target in result["targets"])
-    return table("8 A3 devices in bfloat16, with MTP at 3.11 tokens a step", list(columns.values()), rows)
+    rows = ([(target | target["recipe"]).get(key) for key in columns] for target in result["targets"])
+    lines = [table("8 A3 devices in bfloat16, with MTP at 3.11 tokens a step", list(columns.values()), rows), ""]
+    for target in result["targets"]:
+        if target["verdict"] == "missed" and target["device_ms"]:
+            costs = ", ".join(f"{kind} {_cell(ms)}" for kind, ms in target["device_ms"].items())
+            lines.append(f"{target['what']}, in ms on the device: {costs}.")
+    return "\n".join(lines)
 
 
 def sweep(result: Result) -> str:

@@ -21,6 +21,7 @@ from longcat_ascend.spec.chips import CHIPS
 from longcat_ascend.spec.engine import EngineSpec
 from longcat_ascend.spec.kernel_options import variable
 from longcat_ascend.spec.memory import MemoryBudget
+from longcat_ascend.spec.speed import SpeedEstimate
 
 _LOG_LINES = 25
 _LAYER = re.compile(r"^model\.layers\.(\d+)")
@@ -47,6 +48,16 @@ class TracedEngine:
         return MemoryBudget(self.config, self.spec, self.device_bytes or CHIPS[self.chip].usable_bytes).placed()
 
     @property
+    def estimate(self) -> SpeedEstimate:
+        return SpeedEstimate(self.budget, CHIPS[self.chip])
+
+    @property
+    def layers_to_run(self) -> int:
+        """All of them where their weights' formats may differ."""
+        layers = self.config.num_layers
+        return layers if self.spec.weight_format.float_groups else min(self.traced_layers, layers)
+
+    @property
     def max_model_len(self) -> int:
         return self.spec.max_model_len or self.budget.longest_context()
 
@@ -66,8 +77,8 @@ class Point:
 def trace(engine: TracedEngine, points: Sequence[Point]) -> dict[Point, list[Event]]:
     """One engine serves all the points. Starting it takes most of the time."""
     steps = on_emulator(engine, "trace_steps", list(dict.fromkeys(points)))
-    missing = 0 if engine.stock else engine.config.num_layers - engine.traced_layers
-    return {point: _deepened(events, missing) if missing > 0 else events for point, events in steps.items()}
+    missing = 0 if engine.stock else engine.config.num_layers - engine.layers_to_run
+    return {point: _deepened(events, missing) if missing else events for point, events in steps.items()}
 
 
 def layer_of(label: str) -> int | None:

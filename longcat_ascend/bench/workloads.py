@@ -43,6 +43,10 @@ class Workload:
         points = {Point(1, start + (n + 1) * chunk, chunk): steps * requests for n, steps in _samples(whole).items()}
         return points | ({Point(1, self.context, rest): requests} if rest else {})
 
+    def returning(self, engine: TracedEngine) -> "Workload":
+        """One of its conversations, sent again. A prefix cache holds all of it but the last block."""
+        return Workload(1, self.context, (self.context - 1) % engine.budget.block_tokens() + 1)
+
     def check(self, engine: TracedEngine) -> None:
         """All that can be refused without waiting for an engine."""
         longest, spec = engine.config.max_position_embeddings, engine.spec
@@ -105,6 +109,12 @@ class Profile:
     def ttft_ms(self) -> float:
         """Until the last request's first token. Nothing hides the host's work for the first chunk."""
         return self.total_ms() + self.steps[0].time.alone_ms - self.steps[0].time.step_ms
+
+    @property
+    def ttft_from_host_cache_ms(self) -> float:
+        """With the cached prefix in host memory. The scheduler spends a step on starting the copy."""
+        cached = self.workload.context - self.workload.prefill
+        return self.steps[0].time.host_ms + self.engine.estimate.reload_ms(cached) + self.ttft_ms
 
     def tokens_per_second(self, tokens_per_step: float) -> float:
         return 1e3 * self.workload.batch * tokens_per_step / self.total_ms()

@@ -90,10 +90,23 @@ def _workload(arguments: argparse.Namespace) -> Result:
     engine = _engine(arguments)
     context = arguments.context or arguments.tokens or min(Workload.context, engine.config.max_position_embeddings)
     workload = Workload(arguments.batch, context, arguments.tokens or 0)
-    ours = profile(engine, [workload])[workload]
+    returning = _returning(engine, workload)
+    profiles = profile(engine, [workload, returning or workload])
+    ours = profiles[workload]
     if arguments.timeline:
         arguments.timeline.write_text(json.dumps(timeline(ours.steps[-1].ops)))
-    return answer.answer(ours) | ({"blocks": answer.blocks(ours)} if arguments.stock else {})
+    result = answer.answer(ours)
+    if returning:
+        result["returning_ttft_ms"] = profiles[returning].ttft_from_host_cache_ms
+    return result | ({"blocks": answer.blocks(ours)} if arguments.stock else {})
+
+
+def _returning(engine: TracedEngine, workload: Workload) -> Workload | None:
+    if not (workload.prefill and engine.spec.kv_offloading_size):
+        return None
+    if workload.context > (held := engine.budget.host_cache_tokens() // engine.spec.data_parallel_size):
+        raise UserError(f"The host cache holds {held:,} tokens, not {workload.context:,}. Raise --kv-offloading-size.")
+    return workload.returning(engine)
 
 
 def _sweep(arguments: argparse.Namespace) -> Result:
