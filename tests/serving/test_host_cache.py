@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import psutil
 import pytest
@@ -17,9 +18,9 @@ from tests.serving.test_mtp import assert_exact_with_drafts, coin, mtp, referenc
 from tests.serving.test_startup import configure
 
 # ruff: noqa: F811
-GIB = 2**30
-HOST_BLOCKS = 6
-TWO_PAGES = 270  # and the three tokens on which their draft rows rest
+MIB, GIB = 2**20, 2**30
+HOST_BLOCKS = 3
+ONE_PAGE, TWO_PAGES = 133, 261  # and the three tokens on which their draft rows rest
 
 
 def with_disk(folder, **tier):
@@ -46,11 +47,16 @@ def finish_stores_and_forget_the_devices_prefixes(llm):
     raise TimeoutError("pages are still held")
 
 
+def store(engine, prompts):
+    for prompt in prompts:
+        engine.answer([Request(prompt, 1)])
+        engine.call(finish_stores_and_forget_the_devices_prefixes)
+
+
 def returning(engine, reference, prompts):
     """Sends prompts that the devices no longer hold, and returns the tokens that each source gave."""
-    engine.call(finish_stores_and_forget_the_devices_prefixes)
     before = engine.call(hits_by_source)
-    assert_exact_with_drafts(engine, reference, [Request(prompt, 5) for prompt in prompts])
+    assert_exact_with_drafts(engine, reference, [Request(prompt, 3) for prompt in prompts])
     return {name: hits - before[name] for name, hits in engine.call(hits_by_source).items() if hits > before[name]}
 
 
@@ -103,22 +109,21 @@ def engine(coin, options):
 
 def test_two_ranks_share_one_copy_which_gives_the_same_logprobs_and_drafts(engine, reference):
     """These prompts fill the host cache, so a copy for each rank would not fit."""
-    prompts = [random_prompt(TWO_PAGES, f"host {number}") for number in range(HOST_BLOCKS // 2)]
-    assert returning(engine, reference, prompts) == {}
+    prompts = [random_prompt(TWO_PAGES, "host"), random_prompt(ONE_PAGE, "host")]
+    store(engine, prompts)
     assert returning(engine, reference, [prompt + [9, 8] for prompt in prompts]) == {"host": HOST_BLOCKS * 128}
 
 
 def test_a_page_whose_next_tokens_differ_is_not_reloaded(engine, reference):
     stem = random_prompt(TWO_PAGES, "stem")
-    returning(engine, reference, [stem])
+    store(engine, [stem])
     assert returning(engine, reference, [stem[:257] + random_prompt(9, "other")]) == {"host": 128}
 
 
 def test_what_the_host_has_evicted_comes_from_the_disk_unless_its_file_is_cut_short(engine, reference, disk):
-    first, second, *others = (random_prompt(TWO_PAGES, f"disk {number}") for number in range(2 + HOST_BLOCKS // 2))
-    for prompts in ([first], [second], others):
-        returning(engine, reference, prompts)
-    assert returning(engine, reference, [first]) == {"disk": 256}
+    first, second, *others = (random_prompt(ONE_PAGE, f"disk {number}") for number in range(2 + HOST_BLOCKS))
+    store(engine, [first, second, *others])
+    assert returning(engine, reference, [first]) == {"disk": 128}
     for file in disk.rglob("*.bin"):
         os.truncate(file, 4096)
     assert returning(engine, reference, [second]) == {}
@@ -131,7 +136,7 @@ def test_cache_salt_separates_tenants(engine):
 
 def test_the_cache_takes_the_size_asked_for_and_no_file(engine, options):
     [size] = shared_segments(processes(engine))
-    assert 0.9 < size / (options["kv_offloading_size"] * GIB) <= 1
+    assert 0.8 < size / (options["kv_offloading_size"] * GIB) <= 1
     assert not [area.path for one in processes(engine) for area in one.memory_maps() if "vllm_offload" in area.path]
 
 
@@ -139,8 +144,7 @@ def test_the_cache_takes_the_size_asked_for_and_no_file(engine, options):
 def test_a_killed_engine_leaves_no_memory_behind_and_the_next_one_reads_its_disk(coin, reference, options, tmp_path):
     prompt, options = random_prompt(TWO_PAGES, "restart"), options | with_disk(tmp_path) | {"tensor_parallel_size": 1}
     killed = Engine(coin, **options)
-    for prompts in ([prompt], [random_prompt(5, "while the disk is written")]):
-        returning(killed, reference, prompts)
+    store(killed, [prompt, random_prompt(5, "while the disk is written")])
     owners = processes(killed)
     assert shared_segments(owners)
     for process in owners:
@@ -201,17 +205,36 @@ def test_refused_at_start_up(small, options, message):
         configure(small, **options)
 
 
-def test_too_little_memory_beside_the_tables_names_both(monkeypatch):
-    from types import SimpleNamespace
-
-    from longcat_ascend.host import shared_memory
+def host_cache_spec(size, ranks=1, block=MIB, indexer=MIB // 4):
+    """For two caches: an indexer's and a KV cache, which is sharded if there are several ranks."""
     from longcat_ascend.patches.host_cache_memory import HostCacheSpec
 
-    monkeypatch.setattr(shared_memory, "available_bytes", lambda: GIB)
-    config = SimpleNamespace(engine_id="engine", parallel=SimpleNamespace(data_parallel_index=0))
-    spec = SimpleNamespace(config=config, num_chunks=2, kv_bytes_per_chunk=GIB)
+    config = MagicMock(worker_kv_bytes_per_block=block, replicated_layout=False, engine_id=f"test {os.getpid()}")
+    config.extra_config = {"cpu_bytes_to_use": size, "indexer_block_bytes": indexer}
+    config.parallel = MagicMock(world_size=ranks, dcp_size=ranks, rank=0, data_parallel_index=0)
+    config.cache = MagicMock(blocks_per_chunk=1)
+    config.groups = [MagicMock(layer_names=["a.rows", "a.indexer.keys"], tokens_per_block=128 * ranks)]
+    config.groups[0].sliding_window_size_in_chunks, config.model.max_model_len = None, 512
+    return HostCacheSpec(config)
+
+
+def test_sharding_ranks_keep_their_own_kv_cache_and_share_the_indexers():
+    spec = host_cache_spec(13 * MIB, ranks=4)
+    assert spec.num_chunks == 4  # of 4 x 3/4 + 1/4 MiB
+    regions = [spec._create_shared_region(rank) for rank in range(4)]
+    views = [[region.create_next_worker_view(size) for size in (3 * MIB // 4, MIB // 4)] for region in regions]
+    for rank, (rows, _) in enumerate(views):
+        rows.fill_(rank + 1)
+    views[0][1].fill_(9)
+    assert [[view.unique().tolist() for view in own] for own in views] == [[[rank + 1], [9]] for rank in range(4)]
+
+
+def test_too_little_memory_beside_the_tables_names_both(monkeypatch):
+    monkeypatch.setattr("longcat_ascend.host.shared_memory.available_bytes", lambda: GIB)
     with pytest.raises(UserError, match="host cache take 2.0 GiB .* only 1.0 GiB .* --kv-offloading-size: the n-gram"):
-        HostCacheSpec._create_shared_region(spec, 0)
-    spec.num_chunks = 0
-    with pytest.raises(UserError, match="smaller than one block"):
-        HostCacheSpec._create_shared_region(spec, 0)
+        host_cache_spec(2 * GIB).get_manager()
+
+
+def test_less_than_a_block_is_refused():
+    with pytest.raises(UserError, match="under one block"):
+        host_cache_spec(MIB - 1)

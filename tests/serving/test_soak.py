@@ -1,4 +1,4 @@
-"""2,000 mixed requests over HTTP, some dropped half-way: the answers stay right and memory stays level."""
+"""Long runs of mixed traffic, with requests dropped half-way: the answers stay right and memory stays level."""
 
 import contextlib
 import json
@@ -10,13 +10,16 @@ import psutil
 import pytest
 import requests
 
-from longcat_ascend import reference
 from longcat_ascend.host.local_server import session
+from longcat_ascend.reference import load
 from longcat_ascend.toy import toy_checkpoint
 from tests.deploy.containers import KEY, compose_server
-from tests.engine import Answer, assert_exact, random_prompt
+from tests.engine import Answer, Engine, Request, assert_exact, random_prompt
+from tests.serving import test_host_cache as host_cache
+from tests.serving.test_mtp import assert_exact_with_drafts, coin, mtp, reference  # noqa: F401
 
-pytestmark = [pytest.mark.full, pytest.mark.emulator]  # exact answers need float32
+# ruff: noqa: F811
+pytestmark = pytest.mark.emulator  # exact answers need float32
 ROUNDS, REQUESTS_A_ROUND = 4, 500
 ALLOWED_GROWTH = 32 << 20
 SHARED_PREFIX = random_prompt(130, seed="shared")  # over one cache block
@@ -62,8 +65,9 @@ def metrics(server):
     return {line.partition("{")[0]: float(line.split()[-1]) for line in lines if line.startswith("vllm:")}
 
 
-def test_soak(tmp_path):
-    model, used = reference.load(toy_checkpoint()), []
+@pytest.mark.full
+def test_two_thousand_requests_over_http(tmp_path):
+    model, used = load(toy_checkpoint()), []
     flags = ["--dtype", "float32", "--max-num-seqs", "16"]
     with compose_server(toy_checkpoint(), tmp_path, *flags) as server, ThreadPoolExecutor(24) as pool:
         for first in range(0, ROUNDS * REQUESTS_A_ROUND, REQUESTS_A_ROUND):
@@ -76,3 +80,49 @@ def test_soak(tmp_path):
     assert after["vllm:num_requests_running"] == after["vllm:kv_cache_usage_perc"] == 0
     assert after["vllm:prefix_cache_hits_total"] > 0
     assert used[-1] - used[0] < ALLOWED_GROWTH  # the first round warms up
+
+
+def next_turns(conversations, draw):
+    """A request for each, in a new order. Some are aborted: in the queue, during a reload or while decoding."""
+    turns = []
+    for number, text in enumerate(draw.sample(conversations, len(conversations))):
+        text += random_prompt(draw.randint(1, 20), draw.random())
+        arrives = number + draw.randrange(3)
+        aborted = arrives + draw.randint(0, 3) if number == 1 or draw.random() < 0.1 else None
+        turns.append(Request(text, 30 if aborted is not None else draw.randint(2, 5), arrives, aborted))
+    return turns
+
+
+def private_memory(processes):
+    """Without the host cache, whose size is fixed."""
+    return sum(process.memory_info().rss - process.memory_info().shared for process in processes)
+
+
+@pytest.mark.parametrize(("count", "rounds"), [(5, 3), pytest.param(10, 20, marks=pytest.mark.full)])
+def test_returning_conversations_on_a_sharded_engine_with_a_host_cache(coin, reference, count, rounds):
+    """The devices hold four blocks of 256 tokens. A conversation starts with one, and lasts up to ten rounds."""
+    options = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "speculative_config": mtp(3)}
+    options |= {"kv_offloading_size": count * 0.006, "num_gpu_blocks_override": 5, "max_model_len": 768}
+    options |= {"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}
+    draw, used, returns = random.Random(count), [], []
+    conversations = [random_prompt(260, f"opening {number}") for number in range(count)]
+    with Engine(coin, {"LONGCAT_ASCEND_DCP_KERNELS": "off"}, **options) as engine:
+        processes, answered = host_cache.processes(engine), set()
+        for _ in range(rounds):
+            turns = next_turns(conversations, draw)
+            answers, _ = assert_exact_with_drafts(engine, reference, turns)
+            assert len(answers) == sum(turn.aborted is None for turn in turns)
+            for answer in answers:
+                if (opening := tuple(answer.prompt[:16])) in answered:
+                    returns.append(answer.cached >= 256)
+                answered.add(opening)
+                conversations[conversations.index(answer.prompt)] += answer.tokens
+            conversations[: count // 10] = []
+            conversations += [random_prompt(260, draw.random()) for _ in range(count // 10)]
+            used.append(private_memory(processes))
+        hits = engine.call(host_cache.hits_by_source)
+        engine.call(host_cache.finish_stores_and_forget_the_devices_prefixes)  # fails if any page is stranded
+    print(f"{sum(returns)} of {len(returns)} returns cached; tokens {hits}; MiB {[size >> 20 for size in used]}")
+    assert sum(returns) > 0.8 * len(returns)
+    assert hits["host"] > sum(hits.values()) / 2
+    assert used[-1] - used[rounds // 3] < ALLOWED_GROWTH  # the first rounds warm up

@@ -1,6 +1,6 @@
 """KV connectors, which move cache pages out of an engine and back. We serve two, and refuse the rest."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from vllm.config import VllmConfig
 
@@ -12,7 +12,7 @@ from longcat_ascend.spec.engine import PD_CONNECTOR, EngineSpec
 
 def set_up_connector(vllm_config: VllmConfig, checkpoint: Checkpoint, engine: EngineSpec) -> None:
     transfer = vllm_config.kv_transfer_config
-    name = transfer.kv_connector if transfer else None
+    name, options = (transfer.kv_connector, transfer.kv_connector_extra_config) if transfer else (None, {})
     if name not in (None, host_cache.CONNECTOR, PD_CONNECTOR):
         raise UserError(
             f"longcat-ascend does not serve KV transfer by {name}. Use --kv-offloading-size for a host cache, "
@@ -21,15 +21,15 @@ def set_up_connector(vllm_config: VllmConfig, checkpoint: Checkpoint, engine: En
     if transfer and transfer.kv_connector_module_path not in (None, handoff.CONNECTOR_MODULE):
         raise UserError("longcat-ascend does not serve KV transfer by a module of your own: drop its module path.")
     if name == PD_CONNECTOR:
-        _refuse_other_options(transfer.kv_connector_extra_config, handoff.OPTIONS)
+        _refuse_other_options(options, handoff.OPTIONS)
         handoff.set_up(transfer, engine)
     elif name or engine.kv_offloading_size is not None:
-        _refuse_other_options(transfer.kv_connector_extra_config if transfer else {}, host_cache.OPTIONS)
+        _refuse_other_options(options.keys() - host_cache.OWN_OPTIONS, host_cache.OPTIONS)
         host_cache.set_up(vllm_config, checkpoint, engine)
 
 
-def _refuse_other_options(given: Mapping[str, object], served: Collection[str]) -> None:
-    if others := [option for option in given if option not in served]:
+def _refuse_other_options(given: Collection[str], served: Collection[str]) -> None:
+    if others := sorted(set(given) - set(served)):
         raise UserError(
             f"longcat-ascend does not serve {', '.join(others)} in kv_connector_extra_config. "
             f"It takes {', '.join(served)}."

@@ -16,9 +16,11 @@ from longcat_ascend.host.memory import available_bytes, needed_for
 from longcat_ascend.serving.kv_connectors.page_settings import page_settings
 from longcat_ascend.spec.chips import GIB
 from longcat_ascend.spec.engine import EngineSpec
+from longcat_ascend.spec.memory import MemoryBudget
 
 CONNECTOR = "OffloadingConnector"
-OPTIONS = ("cpu_bytes_to_use", "secondary_tiers", "pin_shared_mmap", "spec_name", "spec_module_path")
+OPTIONS = ("cpu_bytes_to_use", "secondary_tiers", "pin_shared_mmap", "spec_name")
+OWN_OPTIONS = ("spec_module_path", "indexer_block_bytes")  # set here, and met again if vLLM rebuilds its config
 _SPEC = {"spec_name": "HostCacheSpec", "spec_module_path": "longcat_ascend.patches.host_cache_memory"}
 _STOCK_SPECS = ("CPUOffloadingSpec", "TieringOffloadingSpec")  # ours does the job of both
 _DISK_OPTIONS = {"type", "root_dir", "n_read_threads", "n_write_threads"}
@@ -32,7 +34,7 @@ def set_up(vllm_config: VllmConfig, checkpoint: Checkpoint, engine: EngineSpec) 
     size = options.get("cpu_bytes_to_use") if engine.kv_offloading_size is None else engine.kv_offloading_size * GIB
     _check_size(size, caches=vllm_config.parallel_config.data_parallel_size_local)
     transfer.kv_connector, transfer.kv_role = CONNECTOR, "kv_both"
-    options.update(_SPEC)
+    options.update(_SPEC, indexer_block_bytes=MemoryBudget(checkpoint.config, engine, 0).indexer_block_bytes())
     options.setdefault("pin_shared_mmap", True)  # vllm-ascend falls back to pageable memory by itself
     if tiers := options.get("secondary_tiers"):
         disk = _the_disk(tiers)
@@ -40,13 +42,13 @@ def set_up(vllm_config: VllmConfig, checkpoint: Checkpoint, engine: EngineSpec) 
 
 
 def _refuse_other_backends(vllm_config: VllmConfig, spec_name: str | None) -> None:
+    parallel = vllm_config.parallel_config
     unserved = {
         "by another backend: drop --kv-offloading-backend": vllm_config.cache_config.kv_offloading_backend != "native",
         "by the simple connector: unset VLLM_USE_SIMPLE_KV_OFFLOAD": envs.VLLM_USE_SIMPLE_KV_OFFLOAD,
         f"by {spec_name}: drop spec_name": spec_name not in (None, _SPEC["spec_name"], *_STOCK_SPECS),
-        "with tensor parallel across hosts: use data parallel across them": (
-            vllm_config.parallel_config.nnodes_within_dp > 1
-        ),
+        "with tensor parallel across hosts: use data parallel across them": parallel.nnodes_within_dp > 1,
+        "on Ray: drop --distributed-executor-backend": parallel.use_ray,
     }
     for feature, is_on in unserved.items():
         if is_on:
