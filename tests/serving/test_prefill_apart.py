@@ -27,6 +27,7 @@ FLAGS = [
     *("--shutdown-timeout", "300", "--worker-extension-cls", "tests.worker_probe.WorkerProbe"),
     *("--enable-scale-out", "-cc.cudagraph_mode=FULL_DECODE_ONLY"),
 ]
+SHARDED = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
 MESSAGES = [{"role": "user", "content": "Hello"}]
 ROUTES = {
     "/v1/completions": {"prompt": [5] * 9, "max_tokens": 1},
@@ -46,6 +47,7 @@ def started(checkpoint, folder, role, **layout):
     flags = EngineSpec(**vars(engine) | {"kv_port": local_server.free_port() - engine.ranks}).vllm_flags()
     command = ["vllm", "serve", str(checkpoint), "--port", str(port), "--tokenizer", str(toy_checkpoint())]
     variables = handoff.variables() | {"VLLM_SERVER_DEV_MODE": "1"}  # for /collective_rpc
+    variables["LONGCAT_ASCEND_DCP_KERNELS"] = "off"  # the emulator interprets Triton slowly
     with local_server.started([*command, *FLAGS, *flags], port, folder / f"{role}.log", variables) as server:
         try:
             yield server
@@ -131,7 +133,7 @@ def paired(checkpoint, folder, prefiller_layout, decoder_layout):
 
 @pytest.fixture(scope="module")
 def pair(coin, tmp_path_factory):
-    with paired(coin, tmp_path_factory.mktemp("pair"), {}, {}) as pair:
+    with paired(coin, tmp_path_factory.mktemp("pair"), {}, SHARDED) as pair:
         yield pair
 
 
@@ -241,8 +243,8 @@ def assert_stops_once_its_pages_are_pulled(pair, reference):
 @full
 @pytest.mark.parametrize(
     ("prefiller", "decoder"),
-    [({"tensor_parallel_size": 2}, {})],
-    ids=["two-ranks-to-one"],
+    [({"tensor_parallel_size": 2}, {}), (SHARDED, {}), (SHARDED, SHARDED)],
+    ids=["two-ranks-to-one", "sharded-to-whole", "both-sharded"],
 )
 def test_sides_that_differ_in_layout(coin, reference, tmp_path, prefiller, decoder):
     with paired(coin, tmp_path, prefiller, decoder) as pair:
