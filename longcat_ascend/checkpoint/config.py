@@ -14,14 +14,14 @@ from longcat_ascend.errors import UserError
 
 ARCHITECTURE = "LongcatCausalLM"
 _FIX = "Restore the value from the published config.json."
-_MOST_TENSORS = 1_000_000  # the published model has 11,220
+_MOST_TENSORS = 1_000_000  # LongCat-2.0 has 88,780
 _MOST_IGNORED = 1024  # LongCat-2.5 has 25; the hash compares each token with them all
 
 # Keys that may be absent or null, with the only values that we implement.
 _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "architectures": ([ARCHITECTURE],),
     "attention_bias": (False,),
-    "attention_method": ("LSA", "MLA"),  # sparse siblings say MLA too; index_topk is what counts
+    "attention_method": ("LSA", "MLA"),  # LongCat-2.0 and 2.5 say MLA too; index_topk is what counts
     "cli_factor": (2,),
     "dsa_mtp_cli": (True,),
     "dtype": ("bfloat16", "float32"),  # activations overflow float16
@@ -110,7 +110,7 @@ class LongcatConfig:
     @classmethod
     def from_dict(cls, raw: Mapping[str, Any], origin: str = CONFIG_FILE) -> "LongcatConfig":
         try:
-            _refuse_siblings(raw)
+            _refuse_dense_models(raw)
             _refuse_unimplemented(raw)
             config = cls(**_typed_fields(cls, _published_spelling(raw)), oe_ignore_tokens=_ignored_tokens(raw))
             config._check_sizes()
@@ -171,18 +171,19 @@ class LongcatConfig:
                 raise UserError(f"{rule}. {_FIX}")
 
 
-def _refuse_siblings(raw: Mapping[str, Any]) -> None:
-    if raw.get("model_type") == "pro_v" or raw.get("vision_config"):
-        sibling = "LongCat-2.5 (by its model_type or vision_config)"
-    elif (raw.get("hidden_size"), raw.get("num_layers")) == (8192, 38):
-        sibling = "LongCat-2.0 (by its hidden_size and num_layers)"
-    elif "ngram_vocab_size_ratio" in raw and "index_topk" not in raw:
-        sibling = "the dense LongCat-Flash-Lite (it has no index_topk)"
-    elif "index_topk" not in raw and "oe_vocab_size_ratio" not in raw and "zero_expert_num" in raw:
-        sibling = "a dense model such as LongCat-Flash-Thinking-2601 (it has no index_topk and no n-gram tables)"
+def _refuse_dense_models(raw: Mapping[str, Any]) -> None:
+    if "index_topk" in raw:
+        return
+    if "ngram_vocab_size_ratio" in raw:
+        model = "the dense LongCat-Flash-Lite (it has no index_topk)"
+    elif "oe_vocab_size_ratio" not in raw and "zero_expert_num" in raw:
+        model = "a dense model such as LongCat-Flash-Thinking-2601 (it has no index_topk and no n-gram tables)"
     else:
         return
-    raise UserError(f"this is {sibling}, which longcat-ascend does not serve. Use LongCat-Flash-Lite-Sparse.")
+    raise UserError(
+        f"this is {model}, which longcat-ascend does not serve. "
+        "Use LongCat-Flash-Lite-Sparse, LongCat-2.0 or LongCat-2.5."
+    )
 
 
 def _refuse_unimplemented(raw: Mapping[str, Any]) -> None:

@@ -56,6 +56,23 @@ PUBLISHED: dict[str, Any] = {
     "index_local_tokens": 1024,
     "index_init_tokens": 16,
 }
+# LongCat-2.0 and 2.5 are known second-hand, from descriptions and other programs' tests.
+LONGCAT_2_0: dict[str, Any] = PUBLISHED | {
+    "vocab_size": 163840,
+    "hidden_size": 8192,
+    "ffn_hidden_size": 12288,
+    "expert_ffn_hidden_size": 2048,
+    "num_layers": 38,
+    "num_attention_heads": 64,
+    "n_routed_experts": 768,
+    "routed_scaling_factor": 9,
+    "max_position_embeddings": 262144,
+    "attention_method": "MLA",
+    "oe_vocab_size_ratio": 100.567,
+    "oe_neighbor_num": 5,
+    "index_n_heads": 32,
+}
+LONGCAT_2_5 = LONGCAT_2_0 | {"model_type": "pro_v", "max_position_embeddings": 524288, "oe_ignore_tokens": "199:224"}
 
 _FEW = {"vocab_size": 512, "oe_vocab_size_ratio": 3, "n_routed_experts": 16, "zero_expert_num": 8, "moe_topk": 4}
 _THIN = _FEW | {"ffn_hidden_size": 512, "expert_ffn_hidden_size": 128, "num_layers": 2, "num_attention_heads": 4}

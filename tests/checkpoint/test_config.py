@@ -2,13 +2,14 @@ import contextlib
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longcat_ascend.checkpoint.config import LongcatConfig
-from longcat_ascend.checkpoint.presets import PUBLISHED
+from longcat_ascend.checkpoint.presets import LONGCAT_2_0, LONGCAT_2_5, PUBLISHED
 from longcat_ascend.errors import UserError
 
 CLEAN = LongcatConfig.from_dict(PUBLISHED)
@@ -19,6 +20,23 @@ def test_derived_values():
     assert CLEAN.ngram_rows == tuple(10_223_617 + 2 * i for i in range(12))
     assert (CLEAN.ngram_width, CLEAN.mtp_steps) == (256, 3)
     assert (CLEAN.softmax_scale, CLEAN.q_scale**2, CLEAN.kv_scale**2) == pytest.approx((0.157811, 2, 6), rel=1e-5)
+
+
+def test_longcat_2s_fractional_ratio_gives_the_released_rows():
+    config = LongcatConfig.from_dict(LONGCAT_2_5)
+    assert (config.ngram_rows, config.ngram_width) == (tuple(range(16_476_898, 16_476_929, 2)), 512)
+    assert config.oe_ignore_tokens == tuple(range(199, 224))
+
+
+@pytest.mark.parametrize(
+    ("file", "preset"),
+    [("lite-sparse", PUBLISHED), ("longcat-2.0.reconstructed", LONGCAT_2_0), ("longcat-2.5", LONGCAT_2_5)],
+)
+def test_the_presets_equal_the_transcribed_configs(file, preset):
+    path = Path(__file__).parents[3] / "shared" / "configs" / f"{file}.json"
+    if not path.exists():
+        pytest.skip("needs ../shared")
+    assert LongcatConfig.read(path) == LongcatConfig.from_dict(preset)
 
 
 def test_three_mtp_layers_are_the_same_model():
@@ -89,13 +107,11 @@ def test_what_is_not_implemented_is_refused_by_key(change):
 @pytest.mark.parametrize(
     ("raw", "name"),
     [
-        (PUBLISHED | {"hidden_size": 8192, "num_layers": 38}, "LongCat-2.0"),
-        (PUBLISHED | {"hidden_size": 8192, "num_layers": 38, "model_type": "pro_v"}, "LongCat-2.5"),
         ({k: v for k, v in PUBLISHED.items() if not k.startswith(("index_", "oe_"))}, "Flash-Thinking-2601"),
         ({"architectures": ["LongcatFlashNgramForCausalLM"], "ngram_vocab_size_ratio": 78}, "dense LongCat-Flash-Lite"),
     ],
 )
-def test_siblings_are_refused_by_name(raw, name):
+def test_dense_models_are_refused_by_name(raw, name):
     with pytest.raises(UserError, match=name):
         LongcatConfig.from_dict(raw)
 

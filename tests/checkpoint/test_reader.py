@@ -116,6 +116,15 @@ def test_a_bad_index_is_named(folder, change):
     refused(folder, INDEX_FILE)
 
 
+def test_tensors_that_longcat_2_never_uses_are_skipped_and_their_shards_may_be_absent(folder):
+    used = set(Checkpoint.open(folder).stored)
+    for name in ("visual_model.blocks.0.bias", "visual_bridge_model.mlp.0.weight", "mtp.oe_embed_proj15.weight"):
+        put_tensor(folder, f"model.{name}", torch.zeros(3, dtype=torch.float16))
+    absent = {"model.mtp.oe_embed_tokens0.weight": "absent.safetensors"}
+    edit_json(folder / INDEX_FILE, lambda index: index["weight_map"].update(absent))
+    assert set(Checkpoint.open(folder).stored) == used
+
+
 def test_w8a8(quantized):
     checkpoint = Checkpoint.open(quantized)
     assert checkpoint.weight_format.name == "w8a8"
