@@ -5,11 +5,15 @@ import re
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from longcat_ascend.errors import UserError
+from longcat_ascend.files import write_whole
 
 CONFIG_FILE = "config.json"
 INDEX_FILE = "model.safetensors.index.json"
 DESCRIPTION_FILE = "quant_model_description.json"  # vllm-ascend takes a folder that has it for quantised
+REPORT_FILE = "quantize_report.json"
 UNFINISHED_FILE = "QUANTIZE_UNFINISHED"
 RESTORE = "Download or copy it again."
 OTHER_SCHEME_FIX = (
@@ -59,9 +63,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def json_bytes(content: dict[str, Any]) -> bytes:
-    return json.dumps(content, indent=2).encode() + b"\n"
+def read_tokenizer(folder: Path) -> Tokenizer | None:
+    path = folder / "tokenizer.json"
+    try:
+        return Tokenizer.from_file(str(path)) if path.exists() else None
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"{path} cannot be read ({error}). Download it again.") from error
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_bytes(json_bytes(content))
+    with write_whole(path) as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")

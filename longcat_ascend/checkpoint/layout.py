@@ -55,8 +55,6 @@ def tensor_specs(config: LongcatConfig, weight_format: Int8Rule | None = None) -
         name: TensorSpec("F32" if _FLOAT32.search(name) else "BF16", shape)
         for name, shape in tensor_shapes(config).items()
     }
-    if weight_format is True:  # until spec/memory.py passes its format
-        from longcat_ascend.checkpoint.weight_format import W8A8 as weight_format
     return with_int8(specs, weight_format.is_int8) if weight_format else specs
 
 

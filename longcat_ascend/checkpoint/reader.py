@@ -9,7 +9,14 @@ import torch
 
 from longcat_ascend.checkpoint import layout
 from longcat_ascend.checkpoint.config import LongcatConfig
-from longcat_ascend.checkpoint.files import CONFIG_FILE, DESCRIPTION_FILE, OTHER_SCHEME_FIX, locate
+from longcat_ascend.checkpoint.files import (
+    CONFIG_FILE,
+    DESCRIPTION_FILE,
+    OTHER_SCHEME_FIX,
+    REPORT_FILE,
+    locate,
+    read_json,
+)
 from longcat_ascend.checkpoint.shards import StoredTensor, read_tensors
 from longcat_ascend.checkpoint.weight_format import WeightFormat, stored_in_int8
 from longcat_ascend.errors import UserError
@@ -18,6 +25,10 @@ from longcat_ascend.files import private_map
 TORCH_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "I8": torch.int8}
 _ZERO_POINTS = ("_offset", "_zero_point")  # msModelSlim's name, and compressed-tensors'
 _Expected = dict[str, tuple[layout.Shape, tuple[str, ...]]]  # each tensor's shape, and the dtypes that it may have
+
+
+class BrokenCheckpoint(UserError):
+    """`quantize` has measured that this W8A8 checkpoint is too far from its original."""
 
 
 class Checkpoint:
@@ -37,6 +48,11 @@ class Checkpoint:
         folder = locate(source, revision)
         if not folder.is_dir():
             raise UserError(f"{folder} is a file. Give the checkpoint's folder.")
+        if (folder / REPORT_FILE).exists() and read_json(folder / REPORT_FILE).get("broken"):
+            raise BrokenCheckpoint(
+                f"{folder / REPORT_FILE} says that quantisation broke this model. Serve the bfloat16 checkpoint, or "
+                "run `longcat-ascend quantize` with other options. To use the model anyway, delete that file."
+            )
         stored = read_tensors(folder)
         int8_modules = stored_in_int8(folder, config, stored)
         _check_tensors(folder, stored, config, int8_modules)

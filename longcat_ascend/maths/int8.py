@@ -1,4 +1,4 @@
-"""Symmetric int8, one scale per output channel. Activations are scaled per token at run time, so no calibration."""
+"""Symmetric int8, with one scale for each row: a weight's output channel, or a token's activations."""
 
 import torch
 from torch import Tensor
@@ -13,3 +13,9 @@ def quantize_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
     scale = (weight.abs().amax(dim=1, keepdim=True) / _LARGEST).bfloat16().float()
     scale[scale == 0] = 1
     return (weight / scale).round_().clamp_(-_LARGEST, _LARGEST).to(torch.int8), scale
+
+
+def through_int8(x: Tensor, width: int | None = None) -> Tensor:
+    """What is left of `x` when each row, or each run of `width` lanes, is rounded to int8."""
+    codes, scales = quantize_rows(x.reshape(-1, width or x.shape[-1]))
+    return (codes * scales).view(x.shape).to(x.dtype)

@@ -1,105 +1,138 @@
-"""Writes a W8A8 checkpoint in msModelSlim's layout, shard by shard and piece by piece."""
+"""`quantize`, step by step: calibrate, choose each module's format, write, and measure the damage."""
 
+import contextlib
+import json
+import math
 import shutil
-from collections import defaultdict
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-import torch
+from safetensors import safe_open
+from safetensors.torch import save
+from torch import Tensor
 from tqdm import tqdm
 
-from longcat_ascend.checkpoint import layout
-from longcat_ascend.checkpoint.files import CONFIG_FILE, DESCRIPTION_FILE, INDEX_FILE, json_bytes, read_json
-from longcat_ascend.checkpoint.modelslim import description_of
-from longcat_ascend.checkpoint.reader import Checkpoint
-from longcat_ascend.checkpoint.shards import ShardPlan, index_of, plan_shards
-from longcat_ascend.checkpoint.weight_format import BFLOAT16, W8A8
+from longcat_ascend.checkpoint.files import CONFIG_FILE, REPORT_FILE, read_json, write_json
+from longcat_ascend.checkpoint.reader import BrokenCheckpoint, Checkpoint
+from longcat_ascend.checkpoint.weight_format import BFLOAT16, W8A8, WeightFormat
 from longcat_ascend.errors import UserError
 from longcat_ascend.files import write_whole
-from longcat_ascend.maths.int8 import quantize_rows
-from longcat_ascend.quantize.destination import check_destination, check_free_space, claim, stamp_of
+from longcat_ascend.quantize.calibration import Calibration, Calibrator
+from longcat_ascend.quantize.damage import Damage, measure_damage
+from longcat_ascend.quantize.destination import Journal, check_destination, check_free_space, claim, stamp_of
+from longcat_ascend.quantize.recipe import ATTENTION_CHOICES, Recipe, choose_format, suffers
+from longcat_ascend.quantize.samples import Sample, calibration_sample, held_out_sample
+from longcat_ascend.quantize.smoothing import MTP, stages
+from longcat_ascend.quantize.writing import bytes_to_write, copy_companions, finite_pieces, write_weights
 
-PIECE_ELEMENTS = 1 << 22
-_WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf"}
+_SAVED_STAGES = ".calibration"  # a folder in the destination, until the end
 
 
-def quantize(source: str | Path, destination: str | Path, revision: str | None = None) -> Checkpoint:
-    """Run again after an interruption, it keeps the shards that were finished."""
-    checkpoint, destination = Checkpoint.open(source, revision), Path(destination).expanduser()
-    if checkpoint.weight_format != BFLOAT16:
-        raise UserError(f"{source} is already quantised. Serve it as it is, or give the bfloat16 checkpoint.")
-    check_destination(destination, checkpoint.folder)
-    plans, companions = _plan(checkpoint), _companions(checkpoint.folder)
-    remaining = [plan for plan in plans if not _is_finished(plan, destination)]
-    remaining_bytes, total_bytes = sum(plan.size for plan in remaining), sum(plan.size for plan in plans)
-    check_free_space(destination, remaining_bytes + sum(path.stat().st_size for path in companions))
+def quantize(
+    source: str | Path,
+    destination: str | Path,
+    revision: str | None = None,
+    *,
+    attention: str = "auto",
+    calibrate: bool = True,
+    calibration_text: Path | None = None,
+) -> Checkpoint:
+    """Run again after an interruption, it keeps its finished work. A broken result raises BrokenCheckpoint."""
+    if attention not in ATTENTION_CHOICES:
+        raise UserError(f"attention is {attention!r}. Choose from {', '.join(ATTENTION_CHOICES)}.")
+    original, destination = _open_original(source, revision), Path(destination).expanduser()
+    config, held_out = original.config, held_out_sample(original)
+    sample = calibration_sample(original, calibration_text) if calibrate else Sample("none", [])
+    check_destination(destination, original.folder)
+    if not any(destination.glob("*.safetensors")):  # before hours of calibration; the exact size is known after it
+        saved_bytes = len(stages(config)) * sample.size * config.hidden_size * 4
+        check_free_space(destination, bytes_to_write(original, Recipe(config, W8A8, {}), destination) + saved_bytes)
 
-    job = stamp_of(read_json(checkpoint.folder / CONFIG_FILE), index_of(plans))
-    with claim(destination, job) as journal:
-        with tqdm(desc="quantize", total=total_bytes, unit="B", unit_scale=True) as progress:
-            for plan in plans:
-                stamp = stamp_of(*{checkpoint.stored[name].shard for name in plan.offsets if name in checkpoint.stored})
-                if journal.has(plan.file, stamp) and _is_finished(plan, destination):
-                    progress.update(plan.size)
-                else:
-                    _write_shard(checkpoint, plan, destination, progress)
-                    journal.record(plan.file, stamp)
-        description = description_of(layout.tensor_specs(checkpoint.config, W8A8))
-        for name, content in ((DESCRIPTION_FILE, description), (INDEX_FILE, index_of(plans))):
-            with write_whole(destination / name) as file:
-                file.write(json_bytes(content))
-        for path in (*companions, checkpoint.folder / CONFIG_FILE):  # the config last: nothing loads without it
-            copy = destination / path.relative_to(checkpoint.folder)
-            copy.parent.mkdir(exist_ok=True)
-            with path.open("rb") as original, write_whole(copy) as file:
-                shutil.copyfileobj(original, file)
+    shards = {name: tensor.shard.name for name, tensor in original.stored.items()}
+    with claim(destination, stamp_of(read_json(original.folder / CONFIG_FILE), shards)) as journal:
+        found = _calibrate(original, sample, destination / _SAVED_STAGES, journal) if calibrate else Calibration()
+        recipe = Recipe(config, choose_format(config, found.errors, attention), found.scales)
+        check_free_space(destination, bytes_to_write(original, recipe, destination))
+        (destination / REPORT_FILE).unlink(missing_ok=True)
+        write_weights(original, recipe, destination, journal)
+        damage = measure_damage(original, Checkpoint.open(destination, config=config), held_out.prompts)
+        write_json(destination / REPORT_FILE, _report(sample, found, recipe.weight_format, held_out, damage))
+        copy_companions(original.folder, destination)
+        shutil.rmtree(destination / _SAVED_STAGES, ignore_errors=True)
     return Checkpoint.open(destination)
 
 
-def _plan(checkpoint: Checkpoint) -> list[ShardPlan]:
-    """One shard for each of the source's."""
-    groups: dict[Path, dict[str, layout.TensorSpec]] = defaultdict(dict)
-    for name, tensor in checkpoint.stored.items():
-        groups[tensor.shard][name] = tensor.spec
-    return plan_shards([layout.with_int8(group, W8A8.is_int8) for group in groups.values()])
+def _open_original(source: str | Path, revision: str | None) -> Checkpoint:
+    with contextlib.suppress(BrokenCheckpoint):
+        original = Checkpoint.open(source, revision)
+        if original.weight_format == BFLOAT16:
+            return original
+    raise UserError(f"{source} is already quantised. Serve it as it is, or give the bfloat16 checkpoint.")
 
 
-def _is_finished(plan: ShardPlan, destination: Path) -> bool:
-    path = destination / plan.file
-    return path.exists() and path.stat().st_size == plan.size
+def _calibrate(original: Checkpoint, sample: Sample, folder: Path, journal: Journal) -> Calibration:
+    """Each stage is saved with its output, and is kept while no shard that led to it has changed."""
+    folder.mkdir(exist_ok=True)
+    calibrator, found = Calibrator(original, sample.prompts), Calibration()
+    embedding = _tensors_of(original, "model.embed_tokens", "model.oe_embed_")
+    stamp, hidden = stamp_of(sample.prompts, _shards_of(original, embedding)), calibrator.embed()
+    _require_finite(hidden, original, embedding)
+    for stage in tqdm(stages(original.config), desc="calibrate", unit="layer"):
+        tensors = _tensors_of(original, *(("model.mtp.", "model.norm.") if stage == MTP else (f"{stage}.",)))
+        stamp, path = stamp_of(stamp, _shards_of(original, tensors)), folder / stage
+        if not (journal.has(stage, stamp) and path.exists()):
+            path.unlink(missing_ok=True)
+            journal.record(stage, stamp)
+            hidden = calibrator.advance(stage, hidden)
+            _require_finite(hidden, original, tensors)
+            _save_stage(path, hidden, calibrator.examine(stage))
+        hidden, of_stage = _load_stage(path)
+        found.update(of_stage)
+    return found
 
 
-def _companions(folder: Path) -> list[Path]:
-    """The tokenizer, the chat templates, the licence and whatever else lies beside the weights."""
-    return [
-        path
-        for path in (*folder.iterdir(), *folder.glob("additional_chat_templates/*"))
-        if path.is_file()
-        and path.name != CONFIG_FILE
-        and not path.name.startswith(".")
-        and not _WEIGHT_SUFFIXES.intersection(path.suffixes)
-    ]
+def _tensors_of(checkpoint: Checkpoint, *prefixes: str) -> list[str]:
+    return [name for name in checkpoint.stored if name.startswith(prefixes)]
 
 
-def _write_shard(checkpoint: Checkpoint, plan: ShardPlan, destination: Path, progress: tqdm) -> None:
-    with write_whole(destination / plan.file) as file:
-        progress.update(file.write(plan.header))
-        offsets = dict(plan.offsets)
-        for name in filter(checkpoint.stored.__contains__, plan.offsets):
-            shape = checkpoint.stored[name].spec.shape
-            rows = max(PIECE_ELEMENTS // shape[-1], 1) if len(shape) == 2 else shape[0]
-            for start in range(0, shape[0], rows):
-                for part, piece in _convert(checkpoint, name, slice(start, start + rows)).items():
-                    file.seek(offsets[part])
-                    progress.update(file.write(piece.view(torch.uint8).numpy().data))
-                    offsets[part] += piece.nbytes
+def _shards_of(checkpoint: Checkpoint, tensors: list[str]) -> list[Path]:
+    return sorted({checkpoint.stored[name].shard for name in tensors})
 
 
-def _convert(checkpoint: Checkpoint, name: str, rows: slice) -> dict[str, torch.Tensor]:
-    """What some rows of a tensor become. Nothing returned is a view, so the pages read are let go at once."""
-    piece = checkpoint.tensor(name)[rows]
-    if not W8A8.is_int8(name.removesuffix(".weight")):
-        return {name: piece.clone()}
-    weight, scale = quantize_rows(piece)
-    if not scale.isfinite().all():
-        raise UserError(f"{name} in {checkpoint.stored[name].shard} holds NaN or infinity. Download that shard again.")
-    return {name: weight, f"{name}_scale": scale, f"{name}_offset": torch.zeros_like(scale)}
+def _require_finite(hidden: Tensor, checkpoint: Checkpoint, tensors: list[str]) -> None:
+    if hidden.isfinite().all():
+        return
+    for name in tensors:
+        for _ in finite_pieces(checkpoint, name):  # names the tensor at fault
+            pass
+    raise UserError(f"The model's activations overflow near {tensors[0]}. Download the checkpoint again.")
+
+
+def _save_stage(path: Path, hidden: Tensor, found: Calibration) -> None:
+    with write_whole(path) as file:
+        file.write(save({"hidden": hidden, **found.scales}, {"errors": json.dumps(found.errors)}))
+
+
+def _load_stage(path: Path) -> tuple[Tensor, Calibration]:
+    with safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
+        return tensors.pop("hidden"), Calibration(tensors, json.loads(file.metadata()["errors"]))
+
+
+def _report(
+    sample: Sample, found: Calibration, weight_format: WeightFormat, held_out: Sample, damage: Damage
+) -> dict[str, Any]:
+    def number(value: float) -> float | None:
+        return float(f"{value:.4g}") if math.isfinite(value) else None  # JSON has no NaN
+
+    floats = weight_format.float_groups
+    figures = {name: number(value) for name, value in asdict(damage).items()}
+    return {
+        "broken": damage.is_broken,
+        "damage": {"text": held_out.origin, "tokens": held_out.size, **figures},
+        "calibration": {"text": sample.origin, "tokens": sample.size, "smoothed_activations": len(found.scales)},
+        "bfloat16": sorted(floats),
+        "int8_above_tolerance": [g for g, error in found.errors.items() if suffers(g, error) and g not in floats],
+        "int8_errors": {group: number(error) for group, error in found.errors.items()},
+    }

@@ -67,7 +67,7 @@ def claim(destination: Path, job: str) -> Iterator[Journal]:
             os.fsync(marker.fileno())
         elif lines[0] != note:
             raise UserError(
-                f"{destination} was begun from another model, with other options or by another release. "
+                f"{destination} was begun from another model, or by another release. "
                 "Remove the folder, or give a new one."
             )
         for leftover in destination.rglob(PARTIAL_FILES):

@@ -1,5 +1,6 @@
 """Bookkeeping for the reference: each sequence's cache, and rows of several sequences packed into one batch."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -49,9 +50,10 @@ class PackedBatch:
     segments: list[Segment]
 
     @classmethod
-    def whole(cls, length: int) -> "PackedBatch":
-        """One sequence, from position 0."""
-        return cls([Segment(Cache(length, length), 0, length, slice(0, length))])
+    def whole(cls, *lengths: int) -> "PackedBatch":
+        """Sequences from position 0, end to end."""
+        ends = zip(lengths, itertools.accumulate(lengths), strict=True)
+        return cls([Segment(Cache(length, length), 0, length, slice(end - length, end)) for length, end in ends])
 
     @property
     def size(self) -> int:

@@ -30,7 +30,7 @@ class Block(nn.Module):
         self.path = path
 
     def linear(self, name: str, x: Tensor) -> Tensor:
-        return linear(x, self.weights.get(f"{self.path}.{name}.weight", x.dtype))
+        return self.weights.linear(f"{self.path}.{name}", x)
 
     def rms_norm(self, name: str, x: Tensor, eps: float | None = None) -> Tensor:
         unit = functional.rms_norm(x.float(), x.shape[-1:], eps=eps or self.config.rms_norm_eps)
@@ -210,8 +210,10 @@ def _chunk_size(elements_per_row: int) -> int:
 
 class Mlp(Block):
     def forward(self, x: Tensor) -> Tensor:
-        gate = functional.silu(self.linear("gate_proj", x), inplace=True)
-        return self.linear("down_proj", gate.mul_(self.linear("up_proj", x)))
+        return self.linear("down_proj", self.inner(x))
+
+    def inner(self, x: Tensor) -> Tensor:
+        return functional.silu(self.linear("gate_proj", x), inplace=True).mul_(self.linear("up_proj", x))
 
 
 class ExpertChoice(NamedTuple):

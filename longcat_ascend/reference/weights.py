@@ -5,6 +5,7 @@ import math
 import torch
 
 from longcat_ascend.checkpoint.reader import Checkpoint
+from longcat_ascend.reference.matmul import linear
 
 RESIDENT_BYTES = 4 << 30
 
@@ -29,6 +30,9 @@ class Weights:
         if not self.stream:
             self._resident[name] = tensor
         return tensor
+
+    def linear(self, module: str, x: torch.Tensor) -> torch.Tensor:
+        return linear(x, self.get(f"{module}.weight", x.dtype))
 
     def rows(self, name: str, indices: torch.Tensor) -> torch.Tensor:
         """Some rows of an embedding table, which is never read whole."""

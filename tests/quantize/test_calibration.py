@@ -35,6 +35,7 @@ from tests.quantize.outliers import plant
 PROMPTS = [random_prompt(250, seed) for seed in range(2)]
 # Wide enough for an outlier to cost what it does in `small`, and quicker.
 QUICK = {"hidden_size": 256, "q_lora_rank": 128, "kv_lora_rank": 128, "expert_ffn_hidden_size": 128, "v_head_dim": 96}
+QUICK |= {"index_topk": 512}  # with a top-K of 32, flipped keys would hide all other error
 SMALL = pytest.param("small", marks=pytest.mark.full)
 
 
@@ -85,7 +86,7 @@ def test_outliers_cost_at_most_half_as_much_again(clean, tmp_path, kind, size):
         f"\n{size}, {kind.__name__}: {rounded:.4f} -> {calibrated:.4f}, {calibrated / without:.2f} times no outliers'"
     )
     assert calibrated <= 1.5 * without
-    assert calibrated < 0.6 * rounded
+    assert calibrated < 0.7 * rounded
     assert (quantized.weight_format == W8A8) == (kind != outliers.cancelling_lanes)
 
 

@@ -12,7 +12,8 @@ from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.checkpoint.synthetic import write_random
 from longcat_ascend.cli import main
 from longcat_ascend.errors import UserError
-from longcat_ascend.quantize import convert, quantize
+from longcat_ascend.quantize import quantize, writing
+from longcat_ascend.quantize.calibration import Calibrator
 from longcat_ascend.quantize.destination import claim
 from longcat_ascend.reference import load
 from tests.checkpoint.edits import put_tensor
@@ -23,7 +24,7 @@ def source(tmp_path):
     folder = write_random(tmp_path / "source", "tiny", num_layers=1, n_routed_experts=4)
     (folder / "chat_template.jinja").write_text("template")
     (tmp_path / "blob").write_text("tokenizer")
-    (folder / "tokenizer.json").symlink_to("../blob")  # as in the hub's cache
+    (folder / "tokenizer_config.json").symlink_to("../blob")  # as in the hub's cache
     return folder
 
 
@@ -50,14 +51,14 @@ def interrupt(source, out, at_sync):
 
 
 def test_converts_in_pieces_and_leaves_the_source_alone(source, out, monkeypatch, capsys):
-    monkeypatch.setattr(convert, "PIECE_ELEMENTS", 1000)
+    monkeypatch.setattr(writing, "PIECE_ELEMENTS", 1000)
     before = contents(source)
-    assert main(["quantize", str(source), str(out)]) == 0
+    assert main(["quantize", str(source), str(out), "--no-calibration"]) == 0
     assert f"vllm serve {out}" in capsys.readouterr().out
     assert contents(source) == before
     after = contents(out)
-    assert set(after) == {*before, "quant_model_description.json"}
-    assert all(after[name] == before[name] for name in ("config.json", "tokenizer.json", "chat_template.jinja"))
+    assert set(after) == {*before, "quant_model_description.json", "quantize_report.json"}
+    assert all(after[name] == before[name] for name in ("config.json", "tokenizer_config.json", "chat_template.jinja"))
 
     original = Checkpoint.open(source)
     written = {name: tensor for shard in out.glob("*.safetensors") for name, tensor in load_file(shard).items()}
@@ -75,17 +76,28 @@ def test_the_reference_runs_the_result(source, out):
     assert 0 < error.median() < 0.05
 
 
-@pytest.mark.parametrize("at_sync", range(9))  # the marker, 3 shards, description, index, 2 companions, the config
-def test_an_interrupted_run_is_refused_and_then_resumed(source, out, tmp_path, at_sync):
+# The marker, 2 stages of calibration, 3 shards, the description, the index, the report, 2 companions and the config.
+@pytest.mark.parametrize("at_sync", range(12))
+def test_an_interrupted_run_is_refused_and_then_resumed(source, out, tmp_path, monkeypatch, at_sync):
+    uninterrupted = contents(quantize(source, tmp_path / "uninterrupted").folder)
     interrupt(source, out, at_sync)
     assert not (out / "config.json").exists()
     with pytest.raises(UserError, match="unfinished"):
         Checkpoint.open(out)
-    finished = {path: path.stat().st_ino for path in out.glob("*.safetensors")}
-    assert len(finished) == min(max(at_sync - 1, 0), 3)
+    finished = {path: path.stat().st_mtime_ns for path in out.glob("*.safetensors")}
+    assert len(finished) == min(max(at_sync - 3, 0), 3)
+    examined, examine = [], Calibrator.examine
+    monkeypatch.setattr(Calibrator, "examine", lambda self, stage: examined.append(stage) or examine(self, stage))
     quantize(source, out)
-    assert {path: path.stat().st_ino for path in finished} == finished
-    assert contents(out) == contents(quantize(source, tmp_path / "uninterrupted").folder)
+    assert len(examined) == min(max(3 - at_sync, 0), 2)
+    assert {path: path.stat().st_mtime_ns for path in finished} == finished
+    assert contents(out) == uninterrupted
+
+
+def test_a_run_resumed_with_other_options_follows_them(source, out, tmp_path):
+    interrupt(source, out, at_sync=6)
+    folders = [quantize(source, folder, attention="bfloat16").folder for folder in (out, tmp_path / "uninterrupted")]
+    assert contents(folders[0]) == contents(folders[1])
 
 
 def test_resumes_after_a_damaged_shard_is_downloaded_again(source, out, tmp_path):
@@ -99,7 +111,7 @@ def test_resumes_after_a_damaged_shard_is_downloaded_again(source, out, tmp_path
 
 
 def test_work_on_a_shard_that_has_changed_is_done_again(source, out, tmp_path):
-    interrupt(source, out, at_sync=4)
+    interrupt(source, out, at_sync=6)
     put_tensor(source, "model.layers.0.mlps.0.up_proj.weight", torch.full((128, 96), 0.01, dtype=torch.bfloat16))
     assert contents(quantize(source, out).folder) == contents(quantize(source, tmp_path / "uninterrupted").folder)
 
