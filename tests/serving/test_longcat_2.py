@@ -46,19 +46,22 @@ def test_the_full_size_opens_with_the_known_count_of_tensors(tmp_path):
 
 @pytest.mark.emulator
 @pytest.mark.parametrize(
-    ("weight_format", "chip", "tensor_parallel", "ranks"),
+    ("weight_format", "chip", "tensor_parallel", "ranks", "tables"),
     [
-        pytest.param(W8A8_FLOAT_ATTENTION, "A3", 16, 64, id="W8A8 on 4 A3 nodes"),
-        pytest.param(W8A8, "A2", 8, 64, id="all int8 on 8 A2 nodes", marks=full),
-        pytest.param(BFLOAT16, "A3", 16, 128, id="bfloat16 on 8 A3 nodes", marks=full),
+        pytest.param(W8A8_FLOAT_ATTENTION, "A3", 16, 64, "host", id="W8A8 on 4 A3 nodes"),
+        pytest.param(W8A8, "A2", 8, 64, "device", id="all int8 on 8 A2 nodes", marks=full),
+        pytest.param(BFLOAT16, "A3", 16, 128, "device", id="bfloat16 on 8 A3 nodes", marks=full),
     ],
 )
-def test_one_rank_at_full_size_is_within_every_ops_limits(weight_format, chip, tensor_parallel, ranks):
+def test_one_rank_at_full_size_is_within_every_ops_limits(weight_format, chip, tensor_parallel, ranks, tables):
     """The emulator's ops refuse what is past their limits, even without data."""
-    layout = tensor_parallel, ranks // tensor_parallel, tensor_parallel
-    spec = EngineSpec(*layout, enable_expert_parallel=True, weight_format=weight_format, draft_tokens=3, max_num_seqs=8)
-    engine, longest = TracedEngine(LONGCAT_2_5, spec, chip), LONGCAT_2_5["max_position_embeddings"]
-    assert engine.max_model_len == longest
-    steps = trace(engine, [Point(8, 4096), Point(1, longest - 64), Point(1, longest - 64, prefill=2048)])
+    layout, longest = (
+        (tensor_parallel, ranks // tensor_parallel, tensor_parallel),
+        LONGCAT_2_5["max_position_embeddings"],
+    )
+    spec = EngineSpec(*layout, True, weight_format, draft_tokens=3, max_model_len=longest, ngram_tables=tables)
+    points = [Point(32, 4096), Point(1, longest - 64), Point(1, longest - 64, prefill=2048)]
+    steps = trace(TracedEngine(LONGCAT_2_5, spec, chip), points)
+    assert len(steps) == len(points)
     for events in steps.values():
         assert sum("lightning_indexer" in event.name for event in events) >= 38
