@@ -7,6 +7,7 @@ services:
     environment:
       LONGCAT_REPLICAS: ${REPLICAS:?}
       LONGCAT_PORT: ${PORT:-8000}
+      SCRIPT_CHECKSUM: ${SCRIPT_CHECKSUM:-} # so that an update of the script restarts it
     ports:
       - ${PUBLISH:-127.0.0.1}:${BALANCER_PORT:-8080}:8080
     volumes:

@@ -97,7 +97,7 @@ on_engine() (
 on_each_engine() { for ((next = 0; next < count; next++)); do on_engine "$next" "$@"; done; }
 balancer() {
     REPLICAS=${addresses[*]:prefillers} PREFILLER_ADDRESSES=${addresses[*]:0:prefillers} \
-        docker compose "${balancer_files[@]}" "$@"
+        SCRIPT_CHECKSUM=$(cksum <../helm/files/balancer.sh) docker compose "${balancer_files[@]}" "$@"
 }
 
 case ${1:-up} in

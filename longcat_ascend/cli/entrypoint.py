@@ -68,6 +68,9 @@ def check(flags: list[str]) -> list[str]:
 
 def _split(flags: list[str]) -> tuple[list[str], list[str]]:
     """The engine as `plan` would be told of it, and the flags that only vLLM reads."""
+    flags = [word.lstrip("\r\n") for word in flags if not word.isspace()]  # Compose keeps the break after a backslash
+    if joined := [word for word in flags if re.match(r"-[^=]*\s", word)]:
+        raise UserError(f"{joined[0]!r} is several words. Use plain spaces in FLAGS, or one item for each in Helm.")
     known, rest = split_flags(flags)
     if host_cache := _number("HOST_CACHE_GIB", 0, least=0):
         known = ["--kv-offloading-size", str(host_cache), *known]

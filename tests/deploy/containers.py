@@ -7,13 +7,16 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import requests
 import yaml
 
 from longcat_ascend.host import local_server
+from longcat_ascend.toy import CONVERSATIONS
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -21,6 +24,7 @@ KEY, KV_SECRET = "a-key-for-tests", "a-secret-between-engines"
 # Keeps an emulated engine's start short.
 SMALL_ENGINE = ["--max-model-len", "1024", "--max-num-seqs", "4", "--max-num-batched-tokens", "256"]
 SMALL_ENGINE += ["--num-gpu-blocks-override", "64"]
+INTRODUCTION = CONVERSATIONS[0]
 REQUIRED_VALUES = {"image": "example.test/longcat:1", "secretName": "key", "weights": {"volume": {"emptyDir": {}}}}
 
 
@@ -167,3 +171,35 @@ def balancer(folder, **variables):
     as_root = ["-g", "user root;"] if os.getuid() == 0 else []  # or nginx would become a user that may not exist
     command = ["sh", str(DEPLOY / "helm/files/balancer.sh"), *as_root]
     return local_server.started(command, port, folder / "balancer.log", variables)
+
+
+def wait_for_router(front):
+    """Until it is up, decoders answer alone."""
+    front.wait_until_healthy(60)
+    deadline = time.monotonic() + 120
+    while "Starting server on" not in front.log.read_text():
+        assert time.monotonic() < deadline, front.log.read_text()
+        time.sleep(0.2)
+
+
+def says_its_line(url, conversation_id, on_first_chunk=lambda: None):
+    """Whether a streamed answer arrives whole."""
+    body = {"messages": INTRODUCTION.messages, "temperature": 0, "max_tokens": 8, "stream": True}
+    headers = {"X-Session-Id": str(conversation_id)}
+    choices = []
+    with contextlib.suppress(requests.RequestException):
+        response = local_server.session(KEY).post(
+            f"{url}/v1/chat/completions", json=body, headers=headers, stream=True, timeout=300
+        )
+        for line in response.iter_lines(chunk_size=None):
+            if line.startswith(b"data: {"):
+                if not choices:
+                    on_first_chunk()
+                choices += json.loads(line[6:]).get("choices", [])
+    text = "".join(choice["delta"].get("content") or "" for choice in choices)
+    return bool(text) and INTRODUCTION.answer.startswith(text) and choices[-1]["finish_reason"] == "length"
+
+
+def metric(server, name):
+    lines = local_server.session().get(f"{server.url}/metrics", timeout=60).text.splitlines()
+    return [float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{")]

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from longcat_ascend.host.local_server import HOST, free_port, session
-from tests.deploy.containers import KEY, addresses, balancer, tool, write_program
+from tests.deploy.containers import KEY, addresses, balancer, tool, wait_for_router, write_program
 from tests.deploy.replicas import PAGES, RANKS, stand_in
 
 OTHER_HOST = "127.0.0.2"
@@ -37,12 +37,7 @@ def apart_cluster(folder, count):
         prefillers, decoders = ([stack.enter_context(stand_in()) for _ in range(count)] for _ in range(2))
         roles = {"LONGCAT_PREFILLERS": addresses(*prefillers), "LONGCAT_REPLICAS": addresses(*decoders)}
         front = stack.enter_context(balancer(folder, **roles))
-        front.wait_until_healthy(60)
-        deadline = time.monotonic() + 120
-        while not any(prefiller.posts for prefiller in prefillers):  # until the router is up, decoders answer alone
-            assert time.monotonic() < deadline, front.log.read_text()
-            send(front.url, "completions", {"model": "longcat", "prompt": "x"})
-            time.sleep(0.2)
+        wait_for_router(front)
         yield SimpleNamespace(url=front.url, process=front.process, prefillers=prefillers, decoders=decoders)
 
 
@@ -193,6 +188,33 @@ def test_apart_a_conversation_keeps_its_prefiller_and_its_decoder(apart, api):
         [home] = set(map(places, conversation(api, number, rng)))
         used.update(home)
     assert len(used) == len(engines) * RANKS
+
+
+def test_the_router_drops_no_field_of_a_chat(apart):
+    schema = {"type": "object", "properties": {"z": {"$ref": "#/$defs/a"}, "a": {}}, "$defs": {"a": {"enum": [1e-9]}}}
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    body = {
+        "model": "longcat",
+        "messages": [
+            {"role": "developer", "content": "Be brief."},
+            {"role": "user", "content": [{"type": "text", "text": "Hi."}], "name": "me"},
+            {"role": "assistant", "reasoning": "Hm.", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "1", "content": "Done."},  # it drops a name here; the engine finds that
+            {"role": "assistant", "reasoning": "So.", "content": "Yes."},
+        ],
+        "tools": [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}],
+        "tool_choice": {"type": "function", "function": {"name": "f"}},
+        "thinking": {"type": "enabled"},
+        "chat_template_kwargs": {"enable_thinking": True},
+        "cache_salt": "tenant",
+        "temperature": 0.5,
+        "seed": 2**53 + 1,
+    }
+    for engine in apart.decoders:
+        engine.posts.clear()
+    assert send(apart.url, "chat/completions", body).ok
+    [received] = [engine.last_body() for engine in apart.decoders if engine.posts]
+    assert {key: received[key] for key in [*body, "kv_transfer_params"]} == body | {"kv_transfer_params": PAGES}
 
 
 def post_count(cluster):

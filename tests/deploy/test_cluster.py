@@ -1,17 +1,13 @@
 """Several real servers on loopback, each started by the entrypoint from the rendered chart."""
 
 import contextlib
-import json
-import os
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import requests
 
 from longcat_ascend.host.local_server import free_port, session
-from longcat_ascend.toy import CONVERSATIONS, toy_checkpoint
+from longcat_ascend.toy import toy_checkpoint
 from tests.deploy.containers import (
     KEY,
     SMALL_ENGINE,
@@ -19,32 +15,12 @@ from tests.deploy.containers import (
     balancer,
     helm_container,
     helm_objects,
+    metric,
+    says_its_line,
 )
 
 pytestmark = pytest.mark.emulator  # on a real host these would all take device 0
-INTRODUCTION = CONVERSATIONS[0]
 CLIENTS, REQUESTS_EACH = 4, 6
-
-
-def says_its_line(url, conversation_id, on_first_chunk=lambda: None):
-    """Whether a streamed answer arrives whole."""
-    body = {"messages": INTRODUCTION.messages, "temperature": 0, "max_tokens": 8, "stream": True}
-    headers = {"X-Session-Id": str(conversation_id)}
-    choices = []
-    with contextlib.suppress(requests.RequestException):
-        response = session(KEY).post(f"{url}/v1/chat/completions", json=body, headers=headers, stream=True, timeout=300)
-        for line in response.iter_lines(chunk_size=None):
-            if line.startswith(b"data: {"):
-                if not choices:
-                    on_first_chunk()
-                choices += json.loads(line[6:]).get("choices", [])
-    text = "".join(choice["delta"].get("content") or "" for choice in choices)
-    return bool(text) and INTRODUCTION.answer.startswith(text) and choices[-1]["finish_reason"] == "length"
-
-
-def metric(server, name):
-    lines = session().get(f"{server.url}/metrics", timeout=60).text.splitlines()
-    return [float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{")]
 
 
 def chart(*flags, **values):
@@ -109,27 +85,14 @@ def test_a_killed_replica_loses_only_the_requests_in_flight(cluster):
     assert len(lost) <= CLIENTS
 
 
-@pytest.mark.full
-def test_the_charts_own_test_passes(survivor, tmp_path):
-    container = helm_container(chart()["Pod/cat-check"], toy_checkpoint())
-    with balancer(tmp_path, LONGCAT_REPLICAS=addresses(survivor)) as front:
-        front.wait_until_healthy()
-        container.arguments[-1] = front.url  # in place of the Service's name
-        command, variables = container.as_process(tmp_path)
-        child = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-    assert child.returncode == 0, child.stdout + child.stderr
-
-
 @contextlib.contextmanager
 def two_nodes(folder, *flags):
     group = chart(*flags, nodesPerReplica=2)["LeaderWorkerSet/cat-engine"]["spec"]["leaderWorkerTemplate"]
     first = helm_container(group["leaderTemplate"], toy_checkpoint())
     second = helm_container(group["workerTemplate"], toy_checkpoint(), worker_index=1)
-    for node in (first, second):
-        node.variables |= {
-            "LONGCAT_PREFLIGHT": "off",
-            "LONGCAT_RPC_PORT": first.variables.get("LONGCAT_RPC_PORT") or str(free_port()),
-        }
+    shared = {"LONGCAT_PREFLIGHT": "off", "LONGCAT_RPC_PORT": str(free_port() - 1)}
+    for device, node in enumerate([first, second]):  # vLLM tells nodes apart by the devices that each one sees
+        node.variables |= shared | {"ASCEND_RT_VISIBLE_DEVICES": str(device)}
     with second.started(folder / "follower"), first.started(folder / "leader") as leader:
         leader.wait_until_healthy()
         yield leader

@@ -97,6 +97,14 @@ def test_flags_that_only_vllm_reads_come_last_and_replace_our_defaults(enter, mo
     assert f"{OF_A_CONTAINER} {own} \n" in output
 
 
+def test_flags_pasted_from_a_page(enter, model):
+    _, output = enter(under_compose(model, FLAGS="-tp 4 \\\n  --seed 1 \\\n--no-mtp"))
+    assert f"vllm serve {model} --tensor-parallel-size 4 --max-model-len 983040 --served-model-name " in output
+    assert f"{OF_A_CONTAINER} --seed 1 \n" in output
+    status, output = enter(under_compose(model, FLAGS="-tp\N{NO-BREAK SPACE}4"))
+    assert (status, "plain spaces" in output) == (2, True)
+
+
 def test_a_failed_preflight_stops_the_start_unless_switched_off(enter):
     status, output = enter(doctor_status=1)
     assert (status, "vllm serve" in output) == (2, False)
