@@ -47,6 +47,12 @@ class Trial:
                 yield replace(kernels, **dict.fromkeys(names, False))
 
 
+def exactly(block: str, aspect: str, found: torch.Tensor, expected: torch.Tensor, setup: TrialSetup) -> Measure:
+    """For a result that involves no rounding."""
+    errors = torch.tensor([0.0 if torch.equal(found.cpu(), expected) else torch.inf])
+    return Measure(block, aspect, errors, torch.tensor([setup.precision.least_noise]), "it differs from the CPU's")
+
+
 def switches(wanted: KernelOptions, other: KernelOptions) -> str:
     """The settings that turn one into the other."""
     return " ".join(f"{variable(name)}=off" for name, is_on in vars(wanted).items() if is_on != getattr(other, name))

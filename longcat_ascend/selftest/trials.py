@@ -1,6 +1,9 @@
-"""The uses of ops on which the vendor's documents disagree or are silent, in the order that they are tried."""
+"""The uses of ops on which the vendor's documents disagree or are silent, in the order that they are tried.
 
-from longcat_ascend.selftest import attention_trials, block_trials, graph_trials
+A trial may rely on the options that earlier ones chose: attention uses the norms, and a second stream uses everything.
+"""
 
-DOUBTFUL = (*attention_trials.TRIALS, *block_trials.TRIALS, *graph_trials.TRIALS)
+from longcat_ascend.selftest import attention_trials, block_trials, draft_trials, graph_trials
+
+DOUBTFUL = (*block_trials.TRIALS, *attention_trials.TRIALS, *draft_trials.TRIALS, *graph_trials.TRIALS)
 EVERY = (*DOUBTFUL, *block_trials.FOR_CHECK)

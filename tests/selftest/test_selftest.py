@@ -1,6 +1,8 @@
-"""The start-up guard, against emulated ops made to misbehave."""
+"""The self-test, against emulated ops made to misbehave."""
 
 import dataclasses
+import multiprocessing
+import os
 from unittest.mock import patch
 
 import pytest
@@ -8,10 +10,12 @@ import torch
 
 from longcat_ascend.checkpoint import weight_format
 from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.checkpoint.layout import linear_modules
 from longcat_ascend.checkpoint.synthetic import PUBLISHED, preset_config, write_random
 from longcat_ascend.comparison import Precision
 from longcat_ascend.errors import UserError
 from longcat_ascend.reference import load
+from longcat_ascend.spec.engine import EngineSpec
 from longcat_ascend.spec.kernel_options import KernelOptions
 from tests.accuracy.bad_ops import misbehaving
 from tests.accuracy.device import SMALL, as_in_a_worker
@@ -28,16 +32,17 @@ def vllm_config(tmp_path_factory):
 
 
 @pytest.fixture
-def guard(vllm_config):
-    """Returns the kernels that it switched off, and its warnings."""
+def self_test(vllm_config, tmp_path, monkeypatch):
+    """Returns the kernel options that it switched off, and its warnings."""
     from longcat_ascend import selftest
 
-    def run(precision=BFLOAT16, config=SMALL, cards=1):
-        wanted = KernelOptions.fastest(config, cards)
-        with patch.object(selftest, "_on_any_rank", str), patch.object(selftest.logger, "warning") as warning:
-            kernels = selftest.working_kernels.__wrapped__(
-                selftest.TrialSetup(config, torch.device("npu", 0), precision, wanted)
-            )
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def run(precision=BFLOAT16, config=SMALL, ranks=1, drafts=0):
+        wanted, engine = KernelOptions.fastest(config, ranks), EngineSpec(draft_tokens=drafts)
+        setup = selftest.TrialSetup(config, torch.device("npu", 0), precision, wanted, engine=engine)
+        with patch.object(selftest, "on_any_rank", str), patch.object(selftest.logger, "warning") as warning:
+            kernels = selftest.working_kernels.__wrapped__(setup, "a test")
         assert not vllm_config.compilation_config.static_forward_context
         switched = {name for name, is_on in dataclasses.asdict(wanted).items() if is_on != getattr(kernels, name)}
         return switched, "\n".join(call.args[0] % call.args[1:] for call in warning.call_args_list)
@@ -57,8 +62,8 @@ def guard(vllm_config):
         (BFLOAT16, preset_config("small", index_topk=1, index_init_tokens=0, index_local_tokens=0, moe_topk=1)),
     ],
 )
-def test_sound_ops_keep_every_path(guard, precision, raw):
-    assert guard(precision, LongcatConfig.from_dict(raw)) == (set(), "")
+def test_correct_ops_keep_every_option(self_test, precision, raw):
+    assert self_test(precision, LongcatConfig.from_dict(raw)) == (set(), "")
 
 
 @pytest.mark.parametrize(
@@ -68,31 +73,34 @@ def test_sound_ops_keep_every_path(guard, precision, raw):
         ("float32_gates_refused", "float32_gates"),
         ("prolog_scales_the_latent", "prolog"),
         ("prolog_writes_padding", "prolog"),
+        ("gating_renormalises", "fused_router"),
+        ("empty_groups_refused", "grouped_experts"),
     ],
 )
-def test_takes_the_other_path_and_says_so(guard, op, setting):
+def test_takes_the_fallback_and_says_so(self_test, op, setting):
     with misbehaving(op):
-        switched, warnings = guard()
+        switched, warnings = self_test()
     assert switched == {setting}
     assert f"LONGCAT_ASCEND_{setting.upper()}=off" in warnings
 
 
-def test_an_op_that_refuses_a_request_with_no_query_keeps_tokens_unsplit(guard, monkeypatch):
+def test_an_op_that_refuses_a_request_with_no_query_keeps_tokens_unsplit(self_test, monkeypatch):
     from longcat_ascend.emulator.ops.kernels import KERNELS
 
-    assert guard(cards=2) == (set(), "")
+    assert self_test(ranks=2) == (set(), "")
     name = "_C_ascend::npu_sparse_flash_attention"
     attend = KERNELS[name]
 
     def refusing(*arguments, **named):
-        assert named["actual_seq_lengths_query"][0] > 0
+        ends = named["actual_seq_lengths_query"]
+        assert ends.is_meta or ends[0] > 0
         return attend(*arguments, **named)
 
     monkeypatch.setitem(KERNELS, name, refusing)
-    assert guard(cards=2)[0] == {"split_tokens"}
+    assert self_test(ranks=2)[0] == {"split_tokens"}
 
 
-def test_a_graph_that_loses_its_second_stream_gets_only_one(guard):
+def test_a_graph_that_loses_its_second_stream_gets_only_one(self_test):
     from longcat_ascend.emulator import streams
 
     replay = streams.replay
@@ -101,7 +109,79 @@ def test_a_graph_that_loses_its_second_stream_gets_only_one(guard):
         replay(dataclasses.replace(graph, steps=[step for step in graph.steps if step[0] == graph.origin]))
 
     with patch.object(streams, "replay", first_stream_only):
-        assert guard()[0] == {"second_stream"}
+        assert self_test()[0] == {"second_stream"}
+
+
+def test_the_second_stream_is_tried_with_the_real_ops_side_by_side(self_test, monkeypatch):
+    monkeypatch.setattr(torch.npu, "set_stream_limit", lambda *_: None)  # a CANN that ignores the limits
+    switched, warnings = self_test()
+    assert switched == {"second_stream"}
+    assert "possible deadlock: npu::npu_mla_prolog_v3" in warnings
+
+
+def replace_prolog(monkeypatch, kernel):
+    from longcat_ascend.emulator.ops.kernels import KERNELS
+
+    monkeypatch.setitem(KERNELS, "npu::npu_mla_prolog_v3", kernel)
+
+
+def test_the_start_after_a_crash_avoids_the_option_and_says_so(self_test, monkeypatch):
+    replace_prolog(monkeypatch, lambda *_, **__: os._exit(9))
+    for status in (9, 0):
+        start = multiprocessing.get_context("fork").Process(target=self_test)
+        start.start()
+        start.join()
+        assert start.exitcode == status
+    switched, warnings = self_test()
+    assert "prolog" in switched
+    assert "crashed or broke the device at an earlier start" in warnings
+    assert "LONGCAT_ASCEND_PROLOG=off" in warnings
+
+
+def test_the_start_after_an_op_that_broke_the_device_avoids_it(self_test, monkeypatch):
+    from longcat_ascend.emulator.ops.kernels import KERNELS
+
+    with monkeypatch.context() as device:
+
+        def fault(*_, **__):
+            for name in KERNELS:
+                device.setitem(KERNELS, name, fault)
+            raise RuntimeError("507015")
+
+        replace_prolog(monkeypatch, fault)
+        with pytest.raises(UserError, match="507015.*next start uses.*PROLOG=off"):
+            self_test()
+    assert "prolog" in self_test()[0]
+
+
+def test_int8_that_only_a_later_layer_has_is_tried(self_test, monkeypatch):
+    from longcat_ascend.emulator.ops.kernels import KERNELS
+
+    in_layer_0 = {weight_format.group_of(name) for name in linear_modules(SMALL) if name.startswith("model.layers.0.")}
+    mixed = dataclasses.replace(weight_format.W8A8, float_groups=frozenset(in_layer_0))
+    monkeypatch.setitem(KERNELS, "npu::npu_quant_matmul", lambda *_, **__: 1 / 0)
+    with pytest.raises(UserError, match="ZeroDivisionError"):
+        self_test(Precision(weight_format=mixed))
+
+
+@pytest.mark.parametrize("drafts", [1, 2, 3])
+def test_the_plain_drafter_does_what_vllms_kernels_do(vllm_config, drafts):
+    from longcat_ascend.patches import plain_drafter
+    from longcat_ascend.selftest.draft_trials import TrialSetup, one_step
+
+    device, kernels = torch.device("npu", 0), KernelOptions.fastest(SMALL)
+    setup = TrialSetup(SMALL, device, BFLOAT16, kernels, engine=EngineSpec(draft_tokens=drafts))
+    for seed in range(6):
+        plain, upstream = (one_step(way, setup, device, seed) for way in (plain_drafter, plain_drafter.speculator))
+        torch.testing.assert_close(plain, upstream, rtol=0, atol=0)
+
+
+def test_a_drafter_kernel_that_does_nothing_is_replaced(self_test, monkeypatch):
+    from longcat_ascend.patches import plain_drafter
+
+    assert self_test(drafts=3) == (set(), "")
+    monkeypatch.setattr(plain_drafter.speculator, "pad_trailing_draft_slots", lambda *_: None)
+    assert self_test(drafts=3)[0] == {"draft_kernels"}
 
 
 @pytest.mark.parametrize(
@@ -109,18 +189,16 @@ def test_a_graph_that_loses_its_second_stream_gets_only_one(guard):
     [
         ("long_queries_lose_the_mask", BFLOAT16, "the indexer is wrong in its selection"),
         ("scatter_wraps_padding", BFLOAT16, "slot -1"),
-        ("gating_renormalises", BFLOAT16, "the MoE is wrong in its routing weights"),
-        ("empty_groups_refused", BFLOAT16, "the MoE raised"),
         ("key_scales_ignored", INT8, "the indexer is wrong in its selection"),
         ("int8_attention_is_576_wide", INT8, "attention raised"),
     ],
 )
-def test_refuses_to_start_with_no_path_left(guard, op, precision, message):
-    with misbehaving(op), pytest.raises(UserError, match=f"{message}.*No other path"):
-        guard(precision)
+def test_refuses_to_start_with_no_fallback_left(self_test, op, precision, message):
+    with misbehaving(op), pytest.raises(UserError, match=f"{message}.*No fallback"):
+        self_test(precision)
 
 
-def test_refuses_a_device_that_hashes_wrongly(guard):
+def test_refuses_a_device_that_hashes_wrongly(self_test):
     from longcat_ascend.maths.ngram import NgramHash
 
     forward = NgramHash.forward
@@ -129,17 +207,17 @@ def test_refuses_a_device_that_hashes_wrongly(guard):
         return forward(hashed, windows if windows.is_cpu else windows | 1)
 
     with patch.object(NgramHash, "forward", wrong), pytest.raises(UserError, match="the n-gram hash is wrong"):
-        guard()
+        self_test()
 
 
-def test_refuses_a_wrong_path_that_the_user_forced(guard, monkeypatch):
+def test_refuses_a_wrong_option_that_the_user_forced(self_test, monkeypatch):
     monkeypatch.setenv("LONGCAT_ASCEND_PROLOG", "on")
     with misbehaving("prolog_scales_the_latent"), pytest.raises(UserError, match="Unset LONGCAT_ASCEND_PROLOG"):
-        guard()
+        self_test()
 
 
 @pytest.mark.full
-def test_one_faulty_card_moves_both_to_the_other_path(tmp_path):
+def test_one_faulty_rank_moves_both_to_the_fallback(tmp_path):
     options = {"tensor_parallel_size": 2, "worker_extension_cls": "tests.accuracy.bad_ops.OnSecondCard"}
     with Engine(write_random(tmp_path), {"BAD_OP": "prolog_scales_the_latent"}, **options) as engine:
         assert engine.workers("chosen_prolog") == [False, False]
