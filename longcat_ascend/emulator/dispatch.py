@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from longcat_ascend.emulator import formats, lifetimes, native, ordering, shapes_only, streams
+from longcat_ascend.emulator import ai_cpu, formats, lifetimes, native, ordering, shadowing, shapes_only, streams
 from longcat_ascend.emulator.launch import Launch, Named, host_argument
 
 aten = torch.ops.aten
@@ -46,6 +46,7 @@ class _Signature:
     def __init__(self, op: OpOverload) -> None:
         arguments = op._schema.arguments
         self.name = op._schema.name
+        shadowing.refuse_if_shadowed(self.name)
         self.names = [a.name for a in arguments]
         self.written = {a.name for a in arguments if a.is_write or a.name in _CACHES}
         self.only_written = {a.name for a in arguments if a.is_out}
@@ -187,6 +188,8 @@ def _launch(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
             results = call.compute()
         results = _map(results, call.to_device)
         call.pairs.clear()
+        if streams.capture:
+            ai_cpu.refuse_in_a_graph(call.name, call.outputs)
         Launch(call.name, work, call.inputs, call.outputs, call.scalars).submit()
         if call.sync_cause:
             _finish_stream()
