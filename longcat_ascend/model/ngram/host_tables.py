@@ -89,13 +89,13 @@ class MappedTables(_HostTables):
     """vllm-ascend's gather kernel reads host memory from inside the graph. It wants our `tensor` and `ptrs`."""
 
     def __init__(self, context: LoadContext, own: list[TableShard], tables: torch.Tensor) -> None:
-        from vllm_ascend.models.deepseek_v41.engram import npu as engram  # here, so that its loss is not fatal
+        from longcat_ascend.patches.host_gather import cann, engram  # here, so that its loss is not fatal
 
         super().__init__(context, own, tables)
         if tables.dtype != torch.bfloat16:
             raise RuntimeError(f"the kernel reads bfloat16, and these are {tables.dtype}")
         self.kernel = engram.gather_dequantize_host_uva
-        first = self._map(engram._host_library())
+        first = self._map(cann())
         chunks = range(first, first + tables.nbytes, engram.CHUNK_ROWS * self.tensor[0].nbytes)
         self.ptrs = torch.tensor(chunks, dtype=torch.int64, device=context.device)
         if not reads_back(self.gather, context, own):

@@ -14,8 +14,6 @@ from longcat_ascend.errors import UserError
 from longcat_ascend.model.load_context import LoadContext
 from longcat_ascend.model.parallel import Shard
 
-_RUN = 1 << 20  # rows
-
 
 @dataclass(frozen=True)
 class TableShard:
@@ -58,10 +56,7 @@ class DeviceTables(nn.Module):
         width = own[0].columns.stop - own[0].columns.start
         self.rows = torch.empty(total, width, dtype=context.dtype, device=context.device)
         for shard, place in zip(own, self.rows.split(sizes), strict=True):
-            part = context.checkpoint.tensor(table_name(shard.table))[:, shard.columns]
-            # A strided source is first copied whole on the host, so go in runs.
-            for target, run in zip(place.split(_RUN), part.split(_RUN), strict=True):
-                target.copy_(run)
+            context.copy(place, context.checkpoint.tensor(table_name(shard.table))[:, shard.columns])
         self.starts = torch.tensor(starts, dtype=torch.int64, device=context.device)
         if self.rows.nbytes >= 2**31 and not reads_back(self, context, own):  # where 32-bit offsets would wrap
             raise UserError(
