@@ -4,6 +4,11 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet
 HAS_NPU := $(shell $(PYTHON) -c 'import importlib.util as u; s = u.find_spec("torch_npu"); print("yes" if s and "longcat_ascend" not in s.origin else "")')
 DEVICE := $(if $(HAS_NPU),env PATH="$(CURDIR)/$(BIN):$$PATH",$(BIN)/longcat-ascend emulate --devices 4 --)
+TORCH := 2.13.0
+SECONDS_TO_STOP := 15
+CUDA_NOTICE := pip could not get the CPU build of torch $(TORCH), so in $(SECONDS_TO_STOP) seconds it will fetch the CUDA \
+build, which takes about 6 GB. To avoid that, press Ctrl-C, set PIP_EXTRA_INDEX_URL to the CPU index that PyTorch's \
+installation page names, and run make again.
 
 .PHONY: venv tools demo test test-full lint
 
@@ -11,13 +16,16 @@ venv: .venv/installed
 
 .venv/installed: pyproject.toml $(wildcard requirements/*.txt)
 ifeq ($(HAS_NPU),)
+	@$(PYTHON) requirements/check_machine.py
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip show --quiet torch 2>/dev/null || $(INSTALL) torch==2.13.0
+	$(BIN)/pip show --quiet torch 2>/dev/null || $(INSTALL) torch==$(TORCH)+cpu 2>/dev/null || \
+		{ echo "$(CUDA_NOTICE)"; sleep $(SECONDS_TO_STOP); $(BIN)/pip install torch==$(TORCH); }
 	$(INSTALL) --no-deps --no-compile -r requirements/emulator.txt
 else
 	$(PYTHON) -m venv --system-site-packages .venv
 endif
 	$(INSTALL) --no-warn-conflicts -r requirements/dev.txt
+	$(INSTALL) --no-deps -r requirements/interop.txt
 	$(INSTALL) --no-deps --editable .
 	touch $@
 

@@ -4,8 +4,11 @@ import argparse
 import functools
 import importlib
 import signal
+import time
 
-from longcat_ascend import demo
+from longcat_ascend.demo.agreement import TOLERANCE, compare
+from longcat_ascend.demo.server import serving
+from longcat_ascend.emulator import settings
 from longcat_ascend.toy import CONVERSATIONS, toy_checkpoint
 
 _SHOWN = ("introduction", "long", "chinese")
@@ -28,11 +31,16 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _show() -> int:
-    emulated = demo.is_emulated()
+    emulated, start = settings.active(), time.monotonic()
+
+    def tell(stage: str) -> None:
+        _say(f"[{time.monotonic() - start:3.0f} s] {stage}")
+
+    tell("getting the toy checkpoint, which the first run builds")
     checkpoint = toy_checkpoint()
-    _say(f"Starting `vllm serve` on {'an emulated' if emulated else 'your'} NPU, with a toy checkpoint: {checkpoint}")
+    tell(f"starting `vllm serve` on {'an emulated' if emulated else 'your'} NPU, with {checkpoint}")
     answers = []
-    with demo.serving(checkpoint) as client:
+    with serving(checkpoint, tell) as client:
         if emulated:
             client.start_counting()
         for conversation in CONVERSATIONS:
@@ -47,12 +55,12 @@ def _show() -> int:
         else:
             _say("\nCounting the fused ops needs the emulator: longcat-ascend emulate -- longcat-ascend demo")
 
-    agreement = demo.compare(checkpoint, answers)
+    agreement = compare(checkpoint, answers)
     _say("\nThe server has stopped. Its bfloat16 answers against the float32 CPU reference, measured:")
     _say(f"  same token          {agreement.same_tokens} of {agreement.tokens}")
     _say(
         f"  mean logprob error  {agreement.error:.4f} "
-        f"(allowed: {demo.NOISE_ALLOWANCE} x {agreement.noise:.4f}, the reference's own in bfloat16)"
+        f"(tolerance: {TOLERANCE} x {agreement.noise:.4f}, the reference's own in bfloat16)"
     )
     _say("They agree." if agreement.holds else "They DISAGREE. `longcat-ascend check` finds the first layer at fault.")
     return 0 if agreement.holds else 1

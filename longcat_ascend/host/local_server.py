@@ -6,7 +6,7 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,12 +36,13 @@ class Server:
     url: str
     log: Path
 
-    def wait_until_healthy(self, seconds: float = 900) -> None:
+    def wait_until_healthy(self, seconds: float = 900, meanwhile: Callable[[], object] = lambda: None) -> None:
         deadline = time.monotonic() + seconds
         while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(requests.RequestException):
                 if session().get(f"{self.url}/health", timeout=10).ok:
                     return
+            meanwhile()
             time.sleep(0.5)
         last_lines = "\n".join(self.log.read_text(errors="replace").splitlines()[-60:])
         raise UserError(f"The server did not come up. `longcat-ascend doctor` may say why. Its log ends:\n{last_lines}")

@@ -5,7 +5,10 @@ from subprocess import PIPE
 import psutil
 import pytest
 
-from longcat_ascend import demo, reference
+from longcat_ascend import reference
+from longcat_ascend.demo.agreement import compare
+from longcat_ascend.demo.client import ChatReply
+from longcat_ascend.demo.server import _STAGES
 from longcat_ascend.toy import CONVERSATIONS, toy_checkpoint
 
 
@@ -18,18 +21,17 @@ def test_the_comparison_notices_a_wrong_token_and_a_wrong_logprob():
         logprobs = [
             dict(zip(ids.tolist(), (row + shift).tolist(), strict=True)) for row, ids in zip(*best, strict=True)
         ]
-        return demo.compare(toy_checkpoint(), [demo.Answer(prompt, [*tokens[:-1], last_token], logprobs)]).holds
+        return compare(toy_checkpoint(), [ChatReply(prompt, [*tokens[:-1], last_token], logprobs)]).holds
 
     assert agrees(tokens[-1], 0)
     assert not agrees(tokens[-1] ^ 1, 0)
     assert not agrees(tokens[-1], 2)
 
 
-@pytest.mark.full
 @pytest.mark.emulator
 def test_the_demo_speaks_and_agrees():
     output = subprocess.run(["longcat-ascend", "demo"], stdout=PIPE, text=True, check=True).stdout
-    for part in (CONVERSATIONS[0].answer, "npu_lightning_indexer", "They agree."):
+    for part in (*list(_STAGES.values())[:-1], CONVERSATIONS[0].answer, "npu_lightning_indexer", "They agree."):
         assert part in output
 
 
