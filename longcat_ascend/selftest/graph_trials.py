@@ -79,7 +79,7 @@ def _sums_and_gather(setup: TrialSetup, block: str, group: Any) -> list[Measure]
 
 
 def _all_to_all(setup: TrialSetup, block: str) -> list[Measure]:
-    if not (setup.kernels.split_tokens and _groups(setup)):
+    if not (setup.kernels.dcp_kernels and setup.engine.decode_context_parallel_size > 1 and _groups(setup)):
         return []
     group = get_tp_group()
 
@@ -124,6 +124,6 @@ def _second_stream(setup: TrialSetup, block: str) -> list[Measure]:
 
 TRIALS = (
     Trial("a graph of collectives", "layers.0", _collectives, ("graph_collectives",)),
-    Trial("a graph with an all-to-all", "layers.0.self_attn.0", _all_to_all, ("split_tokens",)),
+    Trial("a graph with an all-to-all", "layers.0.self_attn.0", _all_to_all, ("dcp_kernels",)),
     Trial("a second stream", "layers.0.mlp", _second_stream, ("second_stream",)),
 )

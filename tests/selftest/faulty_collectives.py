@@ -19,8 +19,8 @@ ProcessGroupHCCL._launch = _faulty_launch
 
 
 class FaultyCollectives(WorkerProbe):
-    def has_graph_collectives(self):
-        return self.model_runner.model.kernels.graph_collectives
+    def kernel_option(self, name):
+        return getattr(self.model_runner.model.kernels, name)
 
     def hccl_mode(self):
         return os.environ.get("HCCL_OP_EXPANSION_MODE")

@@ -1,6 +1,20 @@
 """Every op's function, by its qualified name, such as "npu::npu_rms_norm". Replace an entry to change the op."""
 
-from . import attention, cache, indexer, matmul, moe, norm, prolog, quantization, rope, runtime, sampling, swiglu  # noqa: F401
+from . import (  # noqa: F401
+    attention,
+    cache,
+    dense_attention,
+    indexer,
+    matmul,
+    moe,
+    norm,
+    prolog,
+    quantization,
+    rope,
+    runtime,
+    sampling,
+    swiglu,
+)
 from .contract import KERNELS
 
 __all__ = ["KERNELS"]
