@@ -1,4 +1,4 @@
-"""`make` runs this before it downloads anything: can the emulator's packages be installed here? Any Python 3 runs it."""
+"""`make` runs this before it downloads anything, on whatever Python 3 it finds: can the emulator be installed?"""
 
 import importlib.util
 import platform
