@@ -1,7 +1,7 @@
 """Independent work on a second stream, used as Huawei's recipe for LongCat-Flash-Lite uses it.
 
-Two ops that each wait for all of their cores can deadlock if they run at once. So the streams divide the cores, a
-third for the side stream as in the recipe, and they overlap only in decode steps, whose ops are too small to use all.
+Two ops that each wait for all of their cores can deadlock if they run at once. So the streams divide the cores, as in
+the recipe, and they overlap only in decode steps, whose ops are too small to use all.
 """
 
 import functools
@@ -16,9 +16,9 @@ Result = TypeVar("Result")
 
 
 class SideStream(Generic[Result]):
-    """Starts `work`, which must hold no collective. The main stream has fewer cores until `result()` waits for it."""
+    """Starts `work`, which must hold no collective, on a `share` of the cores, until `result()` waits for it."""
 
-    def __init__(self, work: Callable[[], Result], overlap: bool) -> None:
+    def __init__(self, work: Callable[[], Result], overlap: bool, share: float = 1 / 3) -> None:
         self._work = work  # holds the inputs, whose memory the main stream must not reuse before the wait
         side = _side_stream() if overlap else None  # made by the eager warm-up, so never inside a capture
         self._stream = side if overlap and _is_capturing_a_decode_step() else None
@@ -26,7 +26,7 @@ class SideStream(Generic[Result]):
             self._result = work()
             return
         main = torch_npu.npu.current_stream()
-        side_cores, main_cores = _shares()
+        side_cores, main_cores = _shares(share)
         torch_npu.npu.set_stream_limit(self._stream, *side_cores)
         self._stream.wait_stream(main)
         try:
@@ -49,11 +49,12 @@ def _side_stream() -> "torch_npu.npu.Stream":
     return torch_npu.npu.Stream()
 
 
-def _shares() -> tuple[tuple[int, int], tuple[int, int]]:
+def _shares(share: float) -> tuple[tuple[int, int], tuple[int, int]]:
     """The cube and vector cores of the side stream, and of the main one. Each cube core keeps its vector cores."""
     cores = torch_npu.npu.get_device_limit(torch_npu.npu.current_device())
     cube, vector = cores["cube_core_num"], cores["vector_core_num"]
-    side = cube // 3, cube // 3 * (vector // cube)
+    taken = round(cube * share)
+    side = taken, taken * (vector // cube)
     return side, (cube - side[0], vector - side[1])
 
 
