@@ -59,7 +59,8 @@ def _attention(setup: TrialSetup, block: str) -> list[Measure]:
     """The real hidden size, this rank's heads and the engine's cache type; slot -1; keys in any order."""
     config, lengths = setup.config, [150 if setup.thorough else 12, 7]
     sizes: dict[str, Any] = {"index_n_heads": 1, "index_topk": max(config.index_topk, *lengths), "n_routed_experts": 1}
-    fixture = Fixture(setup, lengths, num_attention_heads=config.num_attention_heads // setup.ranks, **sizes)
+    sparse = replace(setup, kernels=replace(setup.kernels, dense_window=False))  # the given keys have no window
+    fixture = Fixture(sparse, lengths, num_attention_heads=config.num_attention_heads // setup.ranks, **sizes)
     given = (fixture.positions[:, None] - 2 * torch.arange(fixture.config.index_topk)).clamp(min=-1).int()
     x = fixture.random(config.hidden_size)
     latents, _, outputs = _Watched(fixture, block, given).run(x)
@@ -70,9 +71,11 @@ def _attention(setup: TrialSetup, block: str) -> list[Measure]:
     ]
 
 
-def _narrow(setup: TrialSetup, lengths: list[int], shard: Shard, **sizes: Any) -> Fixture:
+def _narrow(setup: TrialSetup, lengths: list[int], *options: Any, **sizes: Any) -> Fixture:
     without_prolog = replace(setup, kernels=replace(setup.kernels, prolog=False))
-    return Fixture(without_prolog, lengths, shard, hidden_size=NARROW, q_lora_rank=NARROW, n_routed_experts=1, **sizes)
+    return Fixture(
+        without_prolog, lengths, *options, hidden_size=NARROW, q_lora_rank=NARROW, n_routed_experts=1, **sizes
+    )
 
 
 def _decoded(fixture: Fixture, measure: Measure) -> Measure:
@@ -85,10 +88,24 @@ def _split_keys(setup: TrialSetup, block: str) -> list[Measure]:
     if not setup.kernels.split_keys:
         return []
     lengths = [setup.config.index_topk // 2 + 40]
-    fixture = _narrow(setup, lengths, Shard(), num_attention_heads=setup.config.num_attention_heads // setup.ranks)
+    fixture = _narrow(setup, lengths, num_attention_heads=setup.config.num_attention_heads // setup.ranks)
     x = fixture.random(NARROW)
     _, chosen, outputs = _Watched(fixture, block).run(x)
     return [_decoded(fixture, fixture.judge.attention(block, lengths, x, chosen, outputs))]
+
+
+def _dense_window(setup: TrialSetup, block: str) -> list[Measure]:
+    """A chunk that sees every key, then a band mask on a paged cache; more than 16 queries for a request."""
+    if not setup.kernels.dense_window or setup.precision.int8_kv_cache:
+        return []
+    lengths, last = [70, 250], 64
+    sizes = {"index_init_tokens": 16, "index_local_tokens": PAGE + 8, "index_topk": 200}
+    heads = setup.config.num_attention_heads // (1 if setup.kernels.split_tokens else setup.ranks)
+    fixture = _narrow(setup, lengths, Shard(), last, num_attention_heads=heads, **sizes)
+    x = fixture.random(NARROW)
+    _, chosen, outputs = _Watched(fixture, block).run(x)
+    output = fixture.judge.attention(block, lengths, x, chosen, outputs)
+    return [output, _decoded(fixture, output)]
 
 
 def _over_ranks(setup: TrialSetup, block: str) -> list[Measure]:
@@ -113,6 +130,7 @@ TRIALS = (
         "the indexer", f"{_BLOCK}.indexer", _selection, ("page_shift", "float32_gates", "index_rope", "split_tokens")
     ),
     Trial("attention", _BLOCK, _attention, ("prolog", "split_tokens")),
+    Trial("dense attention", _BLOCK, _dense_window, ("dense_window",)),
     Trial("attention with split keys", _BLOCK, _split_keys, ("split_keys",)),
-    Trial("attention over the ranks", _BLOCK, _over_ranks, ("dcp_kernels", "split_tokens")),
+    Trial("attention over the ranks", _BLOCK, _over_ranks, ("dcp_kernels", "dense_window", "split_tokens")),
 )

@@ -18,7 +18,7 @@ from longcat_ascend.checkpoint.weight_format import WeightFormat
 from longcat_ascend.comparison import Judge, Measure, Precision
 from longcat_ascend.comparison.judge import positions
 from longcat_ascend.maths.int8 import quantize_rows
-from longcat_ascend.model.attention.paged_cache import IndexerCache, PagedBatch, PagedCache
+from longcat_ascend.model.attention.paged_cache import IndexerCache, PagedBatch, PagedCache, Size
 from longcat_ascend.model.attention.sharded_spread import MOST_FETCHED_TOKENS
 from longcat_ascend.model.attention.step import Step, StepPlanner
 from longcat_ascend.model.load_context import LoadContext
@@ -63,11 +63,14 @@ class SeededCheckpoint(Checkpoint):
 class Fixture:
     """A model of one layer with some `sizes` changed, and requests of the given `lengths`.
 
+    The `last` tokens of each request come in a second step.
     With a `shard`, every tensor-parallel rank must run it at once, and the KV cache is sharded if the engine's is.
     """
 
-    def __init__(self, setup: TrialSetup, lengths: list[int], shard: Shard = _ALONE, /, **sizes: Any) -> None:
-        precision, self.lengths = setup.precision, lengths
+    def __init__(
+        self, setup: TrialSetup, lengths: list[int], shard: Shard = _ALONE, last: int = _DECODED, /, **sizes: Any
+    ) -> None:
+        precision, self.lengths, self._last = setup.precision, lengths, last
         self._sharing = min(shard.count, setup.engine.decode_context_parallel_size)
         self.config = replace(setup.config, num_layers=1, **sizes)
         checkpoint = SeededCheckpoint(self.config, precision.weight_format)
@@ -89,7 +92,7 @@ class Fixture:
         self._table[:-1, :blocks] = torch.arange(self._blocks - 2, 0, -1).view(-1, blocks)
         self._request = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
         self.positions = positions(lengths)
-        self.is_decoded = self.positions >= (torch.tensor(lengths) - _DECODED)[self._request]
+        self.is_decoded = self.positions >= (torch.tensor(lengths) - last)[self._request]
         of_token = self._table[self._request, self.positions // block]
         is_here = self.positions // PAGE % self._sharing == shard.rank % self._sharing
         self._slots = torch.where(is_here, of_token * PAGE + self.positions % PAGE, -1)
@@ -125,27 +128,31 @@ class Fixture:
         self._caches.append((memory, slots[slots >= 0]))
 
     def steps(self, split: tuple[bool, bool] = (False, False)) -> Iterator[tuple[Step, Tensor]]:
-        """Every request's first chunk, then a decode step with padding. With each, the tokens that its rows hold."""
+        """Every request's first chunk, then the rest with padding. With each, the tokens that its rows hold."""
         planner, lengths, shard = StepPlanner(self.context), torch.tensor(self.lengths), self.context.tp_shard
         for is_decode, is_split in zip((False, True), split, strict=True):
             rows, padding = (self.is_decoded == is_decode).nonzero()[:, 0], _DECODED * is_decode
-            batch = self._batch(rows, lengths if is_decode else lengths - _DECODED, padding)
+            batch = self._batch(rows, lengths if is_decode else lengths - self._last, padding)
             rows = torch.cat([rows, rows.new_zeros(padding)])
             tokens = TokenLayout(len(rows), shard, is_split)
             yield planner(batch, self.on_device(self.positions[rows]), tokens), rows
 
     def _batch(self, rows: Tensor, known: Tensor, padding: int) -> PagedBatch:
-        counts = [*self._request[rows].bincount().tolist(), *[padding] * bool(padding)]
-        lengths, table = [*known.tolist(), 0][: len(counts)], self._table[: len(counts)]
-        # A padded step is planned as for a graph. In the other, the first request seems too long to fetch its pages.
-        sizes = [] if padding else list(zip(counts, [MOST_FETCHED_TOKENS + 1, *lengths[1:]], strict=True))
+        counts = self._request[rows].bincount().tolist()
+        sizes = [Size(queries, keys, is_exact=True) for queries, keys in zip(counts, known.tolist(), strict=True)]
+        as_in_a_graph = padding and self._last == _DECODED
+        sizes += [Size(padding, 0)] * bool(as_in_a_graph)
+        table, first = self._table[: len(sizes)], 0
         if self.context.kernels.split_tokens and self.context.tp_shard.count == 1:
             # As a rank sees a request whose queries are all on other ranks.
-            counts, lengths, table = [0, *counts], [0, *lengths], torch.cat([torch.zeros_like(table[:1]), table])
+            sizes, table, first = [Size(0, 0), *sizes], torch.cat([torch.zeros_like(table[:1]), table]), 1
+        counts, lengths = [size.queries for size in sizes], [size.keys for size in sizes]
+        if not padding:  # the first request seems to be decoding, and too long to fetch its pages
+            sizes[first] = Size(counts[first], MOST_FETCHED_TOKENS + 1)
         slots = torch.cat([self._slots[rows], torch.full((padding,), -1)])
         parts = torch.tensor(counts).cumsum(0), torch.tensor(lengths), table, slots
         ends, key_lengths, table, slots = (self.on_device(part.int()) for part in parts)
-        return PagedBatch(ends, key_lengths, table, slots, max(self.lengths), sizes)
+        return PagedBatch(ends, key_lengths, table, slots, max(self.lengths), () if as_in_a_graph else sizes)
 
     def in_order(self, first: Tensor, second: Tensor) -> Tensor:
         """The two steps' results, as whole sequences on the CPU."""

@@ -41,6 +41,15 @@ def sums_left_out(sound, *arguments, **named):
     return mixed, maximum, total.clamp(max=1)
 
 
+def band_one_key_too_long(sound, *arguments, pre_tokens=2**31 - 2, **named):
+    return sound(*arguments, pre_tokens=pre_tokens + 1, **named)
+
+
+def few_queries_only(sound, query, *arguments, **named):
+    assert len(query) <= 16 * len(named["actual_seq_lengths"])
+    return sound(query, *arguments, **named)
+
+
 def narrow_tables_only(sound, *arguments, **named):
     assert named["block_table"].shape[1] < 2**15
     return sound(*arguments, **named)
@@ -52,6 +61,8 @@ def narrow_tables_only(sound, *arguments, **named):
         ("npu::npu_rotary_mul", rope_refused, BFLOAT16, "index_rope"),
         ("npu::npu_mla_prolog_v3", scales_before_the_rope, INT8, "prolog"),
         ("npu::npu_lightning_indexer", narrow_tables_only, BFLOAT16, "page_shift"),
+        ("npu::npu_fused_infer_attention_score", band_one_key_too_long, BFLOAT16, "dense_window"),
+        ("npu::npu_fused_infer_attention_score", few_queries_only, BFLOAT16, "dense_window"),
         ("_C_ascend::npu_sparse_flash_attention", sums_left_out, BFLOAT16, "split_keys"),
         ("_C_ascend::npu_kv_quant_sparse_flash_attention_vllm", sums_left_out, INT8, "split_keys"),
     ],
@@ -60,7 +71,7 @@ def test_a_trial_finds_the_fault_and_the_fallback_avoids_it(monkeypatch, op, fau
     from longcat_ascend.selftest.attention_trials import TRIALS
     from longcat_ascend.selftest.fixture import TrialSetup
 
-    (trial,) = (trial for trial in TRIALS if option in trial.settings)
+    trial = next(trial for trial in TRIALS if option in trial.settings)
     setup, sound = TrialSetup(CONFIG, torch.device("npu", 0), precision, KernelOptions.fastest(CONFIG)), KERNELS[op]
     assert not trial.attempt(setup).fault
     monkeypatch.setitem(KERNELS, op, lambda x, *rest, **named: (sound if x.is_meta else bad)(x, *rest, **named))

@@ -90,7 +90,9 @@ def npu_fused_infer_attention_score(
     lse = poison(query, (*query.shape[:2], 1) if softmax_lse_flag else (1,), torch.float32)
     if query.is_meta:
         return out, lse
-    require(mask.bool().equal(torch.ones_like(mask).triu(1).bool()), "atten_mask must hide exactly the later keys")
+    require(
+        mask.bool().equal(torch.ones_like(mask).triu(1).bool()), "atten_mask must fit the causal rule: 1 hides a key"
+    )
     caches, reach = (key.transpose(1, 2), key_rope.transpose(1, 2)), pre_tokens if sparse_mode == _BAND else _ANY
     for start, end, length, table in zip([0, *ends], ends, lengths, block_table, strict=False):
         require(end - start <= length, "a request must have a key for each of its queries")

@@ -14,12 +14,13 @@ from longcat_ascend.model.linear import quantize
 from longcat_ascend.model.load_context import LoadContext
 from longcat_ascend.spec.limits import KV_TILE, int8_kv_row_bytes
 
-_CAUSAL, _UNMASKED = 3, 0  # the op's sparse_mode
-
 
 class Query(NamedTuple):
     absorbed: Tensor  # [T, heads, kv_lora_rank]
     rotary: Tensor  # [T, heads, qk_rope_head_dim]
+
+    def rows(self, which: slice) -> "Query":
+        return Query(self.absorbed[which], self.rotary[which])
 
 
 class Part(NamedTuple):
@@ -34,7 +35,7 @@ class Part(NamedTuple):
         return (self.maximum + self.total.log())[0]
 
 
-def _requests(batch: PagedBatch, sparse_mode: int) -> dict[str, Any]:
+def _requests(batch: PagedBatch, is_causal: bool = True) -> dict[str, Any]:
     return {
         "block_table": batch.block_table,
         "actual_seq_lengths_query": batch.query_ends,
@@ -42,7 +43,7 @@ def _requests(batch: PagedBatch, sparse_mode: int) -> dict[str, Any]:
         "sparse_block_size": 1,
         "layout_query": "TND",
         "layout_kv": "PA_BSND",
-        "sparse_mode": sparse_mode,
+        "sparse_mode": 3 if is_causal else 0,
         "attention_mode": 2,
     }
 
@@ -70,10 +71,12 @@ class FloatKVCache(nn.Module):
 
     def attend(self, query: Query, positions: Tensor, batch: PagedBatch, pages: Sequence[Tensor]) -> Tensor:
         """`pages` are this cache's, or copies of some."""
-        return self._attend(query, positions, pages, **_requests(batch, _CAUSAL))[0]
+        return self._attend(query, positions, pages, **_requests(batch))[0]
 
-    def attend_in_part(self, query: Query, positions: Tensor, batch: PagedBatch) -> Part:
-        return Part(*self._attend(query, positions, self.pages, **_requests(batch, _UNMASKED), return_softmax_lse=True))
+    def attend_in_part(
+        self, query: Query, positions: Tensor, batch: PagedBatch, pages: Sequence[Tensor], is_causal: bool = False
+    ) -> Part:
+        return Part(*self._attend(query, positions, pages, **_requests(batch, is_causal), return_softmax_lse=True))
 
     def _attend(self, query: Query, positions: Tensor, pages: Sequence[Tensor], **options: Any) -> Sequence[Tensor]:
         """vllm-ascend's build of the op, which is the one that its own models run."""
@@ -127,13 +130,15 @@ class Int8KVCache(nn.Module):
 
     def attend(self, query: Query, positions: Tensor, batch: PagedBatch, pages: Sequence[Tensor]) -> Tensor:
         tensors = torch.cat(query, dim=-1), pages[0], pages[0], positions
-        options = self.row_format | _requests(batch, _CAUSAL)
+        options = self.row_format | _requests(batch)
         return torch_npu.npu_kv_quant_sparse_flash_attention(*tensors, self.softmax_scale, **options)
 
-    def attend_in_part(self, query: Query, positions: Tensor, batch: PagedBatch) -> Part:
+    def attend_in_part(
+        self, query: Query, positions: Tensor, batch: PagedBatch, pages: Sequence[Tensor], is_causal: bool = False
+    ) -> Part:
         """Only vllm-ascend's build of the op returns the statistics."""
-        tensors = torch.cat(query, dim=-1), self.rows.pages, self.rows.pages, positions
-        options = self.row_format | _requests(batch, _UNMASKED) | {"return_softmax_lse": True}
+        tensors = torch.cat(query, dim=-1), pages[0], pages[0], positions
+        options = self.row_format | _requests(batch, is_causal) | {"return_softmax_lse": True}
         op = torch.ops._C_ascend.npu_kv_quant_sparse_flash_attention_vllm
         return Part(*op(*tensors, self.softmax_scale, **options))
 

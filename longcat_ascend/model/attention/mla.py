@@ -2,7 +2,6 @@
 
 from typing import cast
 
-import torch
 import torch_npu
 from torch import Tensor, nn
 
@@ -63,8 +62,6 @@ class Attention(nn.Module):
         self, x: Tensor, step: Step, selection: Selection | None = None, cache: int = 0
     ) -> tuple[Tensor, Selection]:
         """The output for the rows that this rank holds, and the selection: the given one, else the indexer's."""
-        if step is None:  # until the decoder plans a step in vLLM's memory profile
-            return torch.zeros_like(x), None
         spread, kv_cache = step.spread, cast(KVCache, self.caches[cache])
         heads = self.all_heads if spread.has_all_heads else self.own_heads
         project = self._prolog if heads.for_prolog else self._separate_ops

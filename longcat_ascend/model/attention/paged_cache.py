@@ -1,11 +1,12 @@
 """Paged caches, as vLLM's attention backend interface wants them described."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.forward_context import get_forward_context
@@ -19,6 +20,14 @@ from vllm_ascend.device.device_op import DeviceOperator
 from longcat_ascend.spec.limits import PAGE
 
 
+class Size(NamedTuple):
+    """What the host knows of one request in a step."""
+
+    queries: int
+    keys: int  # at most
+    is_exact: bool = False  # a decoding request has fewer keys if its last drafts turn out to be rejected
+
+
 @dataclass(frozen=True)
 class PagedBatch:
     """The runner's own buffers. They keep their addresses, so a graph reads them with no copy."""
@@ -28,9 +37,22 @@ class PagedBatch:
     block_table: torch.Tensor  # [requests, blocks]; a block is one page on each rank that shares the KV cache
     slots: torch.Tensor  # [tokens], -1 for padding and for tokens whose page is on another rank
     longest: int  # no request is longer, now or in any replay
-    sizes: Sequence[
-        tuple[int, int]
-    ] = ()  # on the host: each request's new tokens and at most its keys; none in a graph
+    sizes: Sequence[Size] = ()  # unknown in a graph
+
+    def of_requests(self, which: slice) -> "PagedBatch":
+        parts = {name: getattr(self, name)[which] for name in ("query_ends", "key_lengths", "block_table", "sizes")}
+        return replace(self, **parts)
+
+    def of_rows(self, rows: slice) -> "PagedBatch":
+        """As a run of the rows sees it: a request ends where the run does, and has no keys if it lies outside."""
+        query_ends = (self.query_ends - rows.start).clamp(0, rows.stop - rows.start)
+        key_lengths = (self.key_lengths - (self.query_ends - rows.stop).clamp(min=0)).clamp(min=0)
+        is_outside = query_ends == F.pad(query_ends, (1, 0))[:-1]
+        sizes = []
+        for size, end in zip(self.sizes, accumulate(size.queries for size in self.sizes), strict=True):
+            queries = max(min(end, rows.stop) - max(end - size.queries, rows.start), 0)
+            sizes.append(Size(queries, size.keys - max(end - rows.stop, 0) if queries else 0, size.is_exact))
+        return replace(self, query_ends=query_ends, key_lengths=key_lengths.masked_fill(is_outside, 0), sizes=sizes)
 
 
 class BatchBuilder(AttentionMetadataBuilder):
@@ -41,6 +63,7 @@ class BatchBuilder(AttentionMetadataBuilder):
         graphs = vllm_config.compilation_config
         has_prefill_graphs = graphs.cudagraph_mode.has_piecewise_cudagraphs()
         self.max_tokens_in_a_graph = graphs.max_cudagraph_capture_size if has_prefill_graphs else 0
+        self.most_decoded = 1 + vllm_config.num_speculative_tokens
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> PagedBatch:
         if common_attn_metadata.num_actual_tokens <= self.max_tokens_in_a_graph:  # vLLM captures prefills from here
@@ -48,14 +71,15 @@ class BatchBuilder(AttentionMetadataBuilder):
         count = common_attn_metadata.num_reqs
         starts = common_attn_metadata.query_start_loc_cpu[: count + 1].tolist()
         lengths = common_attn_metadata.seq_lens_cpu_upper_bound[:count].tolist()
-        sizes = [(end - start, length) for (start, end), length in zip(pairwise(starts), lengths, strict=True)]
+        queries = [end - start for start, end in pairwise(starts)]
+        sizes = [Size(new, keys, new > self.most_decoded) for new, keys in zip(queries, lengths, strict=True)]
         return self._batch(common_attn_metadata, max(lengths), sizes)
 
     def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> PagedBatch:
         return self._batch(common_attn_metadata, self.vllm_config.model_config.max_model_len)
 
     @staticmethod
-    def _batch(common: Any, longest: int, sizes: Sequence[tuple[int, int]] = ()) -> PagedBatch:
+    def _batch(common: Any, longest: int, sizes: Sequence[Size] = ()) -> PagedBatch:
         query_ends = common.query_start_loc[1 : common.num_reqs + 1]
         return PagedBatch(query_ends, common.seq_lens, common.block_table_tensor, common.slot_mapping, longest, sizes)
 

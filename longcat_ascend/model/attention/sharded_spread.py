@@ -5,15 +5,16 @@ from dataclasses import replace
 
 import numpy
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from vllm.distributed import get_tp_group
 from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from longcat_ascend.model.attention.kv_cache import KVCache, Part, Query
-from longcat_ascend.model.attention.paged_cache import PagedBatch
+from longcat_ascend.model.attention.paged_cache import PagedBatch, Size
 from longcat_ascend.model.attention.sharded_cache import CacheShard
-from longcat_ascend.model.attention.spread import ByHeads, ByTokens, Selection
+from longcat_ascend.model.attention.spread import ByHeads, ByTokens, ReaderFor, Selection
 from longcat_ascend.model.parallel import TokenLayout
 
 MOST_FETCHED_TOKENS = 262_144  # bounds the memory of one attention's fetched pages
@@ -32,7 +33,8 @@ class ByPages(ByHeads):
 
     def attend(self, cache: KVCache, query: Query, selection: Selection) -> Tensor:
         assert selection.on_this_rank is not None
-        return self.shard.merge(cache.attend_in_part(_all_gather(query, dim=1), selection.on_this_rank, self.local))
+        all_heads = _all_gather(query, dim=1)
+        return self.shard.merge(cache.attend_in_part(all_heads, selection.on_this_rank, self.local, cache.pages))
 
 
 class ByTokensAndPages(ByTokens):
@@ -41,15 +43,16 @@ class ByTokensAndPages(ByTokens):
     vLLM puts a batch's shortest requests first, so those that send are the first rows.
     """
 
-    def __init__(self, batch: PagedBatch, tokens: TokenLayout, shard: CacheShard) -> None:
+    def __init__(self, batch: PagedBatch, tokens: TokenLayout, shard: CacheShard, reader_for: ReaderFor) -> None:
         super().__init__(batch, tokens)
-        senders = len(batch.query_ends) - count_fetching(batch.sizes)
-        self.fetched = FetchedPages(batch, self.batch, senders, shard) if senders < len(batch.query_ends) else None
-        sent_rows = sum(new for new, _ in batch.sizes[:senders]) if self.fetched else tokens.padded
+        fetching = count_fetching(batch.sizes)
+        senders = batch.of_requests(slice(len(batch.query_ends) - fetching))
+        self.shard, self.local = shard, replace(senders, key_lengths=shard.lengths(senders.key_lengths))
+        self.fetched = FetchedPages(batch, self.batch, fetching, shard, reader_for) if fetching else None
+        sent = sum(size.queries for size in senders.sizes) if fetching else tokens.padded
         run = tokens.padded // shard.ranks
-        self.sent_by_each = min(sent_rows, run)  # if that is less than a run, only the first rank's are needed
-        self.own_sent = min(max(sent_rows - tokens.held.start, 0), run)
-        self.shard, self.local = shard, _requests(batch, slice(senders), shard.lengths(batch.key_lengths[:senders]))
+        self.sent_by_each = min(sent, run)  # if that is less than a run, only the first rank's are needed
+        self.own_sent = min(max(sent - tokens.held.start, 0), run)
 
     def select(self, positions: Tensor) -> Selection:
         if not self.sent_by_each:
@@ -66,8 +69,8 @@ class ByTokensAndPages(ByTokens):
 
     def _send(self, cache: KVCache, query: Query, selection: Selection) -> Tensor:
         assert selection.on_this_rank is not None
-        sent = _all_gather(Query(*(x[: self.sent_by_each] for x in query)), dim=0)
-        mixed, maximum, total = cache.attend_in_part(sent, selection.on_this_rank, self.local)
+        sent = _all_gather(query.rows(slice(self.sent_by_each)), dim=0)
+        mixed, maximum, total = cache.attend_in_part(sent, selection.on_this_rank, self.local, cache.pages)
 
         def as_heads(x: Tensor) -> Tensor:
             """The merge deals out heads, so each rank's run of tokens poses as its heads."""
@@ -77,38 +80,35 @@ class ByTokensAndPages(ByTokens):
 
 
 class FetchedPages:
-    """Copies of every rank's pages, for the requests from `first` on. The earlier ones see no keys here."""
+    """Copies of every rank's pages, for the last `count` requests. The earlier ones see no keys here."""
 
-    def __init__(self, whole: PagedBatch, own: PagedBatch, first: int, shard: CacheShard) -> None:
-        tables = [whole.block_table[r, : cdiv(keys, shard.block)] for r, (_, keys) in enumerate(whole.sizes)][first:]
+    def __init__(
+        self, whole: PagedBatch, own: PagedBatch, count: int, shard: CacheShard, reader_for: ReaderFor
+    ) -> None:
+        first = len(whole.sizes) - count
+        tables = [whole.block_table[r, : cdiv(whole.sizes[r].keys, shard.block)] for r in range(first, first + count)]
         self.blocks = torch.cat(tables)
         counts = numpy.array([0] * first + [len(table) for table in tables])
         block, rank = numpy.divmod(numpy.arange(counts.max() * shard.ranks), shard.ranks)
         pages = rank * len(self.blocks) + (counts.cumsum() - counts)[:, None] + block
         table = async_tensor_h2d(numpy.where(block < counts[:, None], pages, 0), self.blocks.device, torch.int32)
-        key_lengths = own.key_lengths.clone()
-        key_lengths[:first] = 0
-        self.batch = replace(own, block_table=table, key_lengths=key_lengths)
+        sizes = [*(Size(size.queries, 0) for size in own.sizes[:first]), *own.sizes[first:]]
+        key_lengths = F.pad(own.key_lengths[first:], (first, 0))
+        self.reader = reader_for(replace(own, block_table=table, key_lengths=key_lengths, sizes=sizes))
 
     def attend(self, cache: KVCache, query: Query, positions: Tensor) -> Tensor:
         pages = [get_tp_group().all_gather(part.index_select(0, self.blocks), dim=0) for part in cache.pages]
-        return cache.attend(query, positions, self.batch, pages)
+        return self.reader.attend(cache, query, positions, pages)
 
 
-def count_fetching(sizes: Sequence[tuple[int, int]]) -> int:
+def count_fetching(sizes: Sequence[Size]) -> int:
     """How many of a batch's last requests are better off fetching their pages, and have room to."""
     room = MOST_FETCHED_TOKENS
-    for count, (new, keys) in enumerate(reversed(sizes)):
-        if keys > min(room, new * FETCHED_FOR_A_QUERY):
+    for count, size in enumerate(reversed(sizes)):
+        if size.keys > min(room, size.queries * FETCHED_FOR_A_QUERY):
             return count
-        room -= keys
+        room -= size.keys
     return len(sizes)
-
-
-def _requests(batch: PagedBatch, which: slice, key_lengths: Tensor) -> PagedBatch:
-    return replace(
-        batch, query_ends=batch.query_ends[which], key_lengths=key_lengths, block_table=batch.block_table[which]
-    )
 
 
 def _all_gather(query: Query, dim: int) -> Query:

@@ -3,18 +3,20 @@
 The sparse attention op gives each query to one core, and is bound by fetching that query's keys, which all heads share.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor
 from vllm_ascend.ops.triton.dcp.sfa_dcp_merge import fused_merge
 
 from longcat_ascend.model.attention.kv_cache import KVCache, Query
 from longcat_ascend.model.attention.paged_cache import PagedBatch
+from longcat_ascend.model.attention.readers import SparseReader
 from longcat_ascend.model.parallel import TokenLayout
 
 KEYS_AT_ONCE = 512  # the op fetches a query's keys in runs of this many
+ReaderFor = Callable[[PagedBatch], SparseReader]
 
 
 class Selection(NamedTuple):
@@ -29,8 +31,8 @@ class ByHeads:
 
     has_all_heads = False
 
-    def __init__(self, batch: PagedBatch, tokens: TokenLayout) -> None:
-        self.tokens = tokens
+    def __init__(self, batch: PagedBatch, tokens: TokenLayout, reader_for: ReaderFor = SparseReader) -> None:
+        self.tokens, self.reader = tokens, reader_for(batch)
         self.batch = batch  # the requests of this rank's queries
 
     def enter(self, held: Tensor) -> Tensor:
@@ -51,7 +53,7 @@ class ByHeads:
         return Selection(positions)
 
     def attend(self, cache: KVCache, query: Query, selection: Selection) -> Tensor:
-        return cache.attend(query, selection.positions, self.batch, cache.pages)
+        return self.reader.attend(cache, query, selection.positions, cache.pages)
 
 
 class ByKeys(ByHeads):
@@ -63,7 +65,8 @@ class ByKeys(ByHeads):
 
     def attend(self, cache: KVCache, query: Query, selection: Selection) -> Tensor:
         repeated = Query(*(x[:, None].expand(-1, self.parts, -1, -1).contiguous().flatten(0, 1) for x in query))
-        part = cache.attend_in_part(repeated, selection.positions.view(len(repeated.absorbed), 1, -1), self.repeated)
+        positions = selection.positions.view(len(repeated.absorbed), 1, -1)
+        part = cache.attend_in_part(repeated, positions, self.repeated, cache.pages)
         mixed, weights = (x.unflatten(0, (-1, self.parts)).transpose(0, 1) for x in (part.mixed, part.log_sum_exp()))
         return fused_merge(mixed, weights, token_dim=1).to(mixed.dtype)
 
@@ -73,8 +76,8 @@ class ByTokens(ByHeads):
 
     has_all_heads = True
 
-    def __init__(self, batch: PagedBatch, tokens: TokenLayout) -> None:
-        super().__init__(requests_of(tokens.held, batch), tokens)
+    def __init__(self, batch: PagedBatch, tokens: TokenLayout, reader_for: ReaderFor = SparseReader) -> None:
+        super().__init__(batch.of_rows(tokens.held), tokens, reader_for)
 
     def enter(self, held: Tensor) -> Tensor:
         return held
@@ -87,11 +90,3 @@ class ByTokens(ByHeads):
 
     def gather(self, own: Tensor) -> Tensor:
         return self.tokens.gather(own)[: self.tokens.count]
-
-
-def requests_of(rows: slice, batch: PagedBatch) -> PagedBatch:
-    """The batch as a run of its rows sees it. A request ends where the run does, and has no keys if it lies outside."""
-    query_ends = (batch.query_ends - rows.start).clamp(0, rows.stop - rows.start)
-    key_lengths = batch.key_lengths - (batch.query_ends - rows.stop).clamp(min=0)
-    is_outside = query_ends == F.pad(query_ends, (1, 0))[:-1]
-    return replace(batch, query_ends=query_ends, key_lengths=key_lengths.clamp(min=0).masked_fill(is_outside, 0))

@@ -1,6 +1,7 @@
 """Work that is done once in a step, for all layers."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +9,8 @@ from torch import nn
 from vllm.utils.math_utils import cdiv
 
 from longcat_ascend.maths.rope import angles
-from longcat_ascend.model.attention.paged_cache import PagedBatch
+from longcat_ascend.model.attention.paged_cache import PagedBatch, Size
+from longcat_ascend.model.attention.readers import SparseReader, densest_reader
 from longcat_ascend.model.attention.rope import Rotation
 from longcat_ascend.model.attention.selection import SelectionPlan, SelectionPlanner
 from longcat_ascend.model.attention.sharded_cache import CacheShard, FusedCacheShard
@@ -18,7 +20,7 @@ from longcat_ascend.model.attention.sharded_spread import (
     ByPages,
     ByTokensAndPages,
 )
-from longcat_ascend.model.attention.spread import KEYS_AT_ONCE, ByHeads, ByKeys, ByTokens
+from longcat_ascend.model.attention.spread import KEYS_AT_ONCE, ByHeads, ByKeys, ByTokens, ReaderFor
 from longcat_ascend.model.load_context import LoadContext
 from longcat_ascend.model.parallel import TokenLayout
 from longcat_ascend.spec.limits import PAGE
@@ -48,6 +50,8 @@ class StepPlanner(nn.Module):
         sharing = self.engine.decode_context_parallel_size
         shard_class = FusedCacheShard if self.kernels.dcp_kernels else CacheShard
         self.cache_shard = shard_class(config, context.tp_shard) if sharing > 1 else None
+        may_be_dense = self.kernels.dense_window and not self.engine.int8_kv_cache  # the dense op reads no int8 rows
+        self.reader_for: ReaderFor = partial(densest_reader, config) if may_be_dense else SparseReader
         # Angles are formed in each step: a table for 983,040 positions would take 0.7 GiB.
         per_position = angles(config, torch.ones(1, device="cpu"))[0]
         self.frequencies = per_position.repeat(2).to(context.device)
@@ -56,13 +60,8 @@ class StepPlanner(nn.Module):
         self.index_frequencies = F.pad(per_position.repeat_interleave(2), (0, still_lanes)).to(context.device)
         self.selection = SelectionPlanner(config, context.kernels.page_shift, context.device, sharing)
 
-    def forward(
-        self, batch: PagedBatch | None, positions: torch.Tensor | None, tokens: TokenLayout | None = None
-    ) -> Step:
+    def forward(self, batch: PagedBatch | None, positions: torch.Tensor | None, tokens: TokenLayout) -> Step:
         """`batch` is None while vLLM measures memory. Without `positions`, they follow from the batch."""
-        if tokens is None:
-            assert positions is not None
-            tokens = TokenLayout(len(positions))
         batch = batch or self._largest_batch(tokens.count)
         positions = _positions(batch, tokens.count) if positions is None else positions
         slots = batch.slots[: tokens.count].long()
@@ -82,12 +81,14 @@ class StepPlanner(nn.Module):
 
     def _spread(self, batch: PagedBatch, tokens: TokenLayout) -> ByHeads:
         by_tokens = tokens.is_split and self.kernels.split_tokens
+        if self.cache_shard and by_tokens:
+            return ByTokensAndPages(batch, tokens, self.cache_shard, self.reader_for)
         if self.cache_shard:
-            return (ByTokensAndPages if by_tokens else ByPages)(batch, tokens, self.cache_shard)
+            return ByPages(batch, tokens, self.cache_shard)
         if by_tokens:
-            return ByTokens(batch, tokens)
+            return ByTokens(batch, tokens, self.reader_for)
         parts = self._key_parts(tokens.count) if self.kernels.split_keys and batch.longest > KEYS_AT_ONCE else 1
-        return ByKeys(batch, tokens, parts) if parts > 1 else ByHeads(batch, tokens)
+        return ByKeys(batch, tokens, parts) if parts > 1 else ByHeads(batch, tokens, self.reader_for)
 
     def _key_parts(self, queries: int) -> int:
         """As many as leave a core for each, and fill the op's runs of keys."""
@@ -103,7 +104,7 @@ class StepPlanner(nn.Module):
         requests, sharing = self.engine.max_num_seqs, self.engine.decode_context_parallel_size
         sent = count // sharing  # a whole run of queries is sent round, and the rest fetch all that they may
         fetched = min(MOST_FETCHED_TOKENS, requests * self.longest, (count - sent) * FETCHED_FOR_A_QUERY)
-        sizes = [(sent, MOST_FETCHED_TOKENS + 1), *[(0, 0)] * requests, (count - sent, fetched)]
+        sizes = [Size(sent, MOST_FETCHED_TOKENS + 1), *[Size(0, 0)] * requests, Size(count - sent, fetched)]
 
         def filled(value: int, *shape: int) -> torch.Tensor:
             return torch.full(shape, value, dtype=torch.int32, device=self.device)
