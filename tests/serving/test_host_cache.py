@@ -13,8 +13,10 @@ from longcat_ascend.checkpoint.synthetic import write_random
 from longcat_ascend.errors import UserError
 from longcat_ascend.spec.engine import EngineSpec
 from longcat_ascend.spec.memory import MemoryBudget
-from tests.engine import DTYPE, Engine, Request, random_prompt
+from tests.engine import DTYPE, Engine, Request, assert_exact, random_prompt
+from tests.serving.test_many_ranks import ask, nodes
 from tests.serving.test_mtp import assert_exact_with_drafts, coin, mtp, reference  # noqa: F401
+from tests.serving.test_prefill_apart import metric
 from tests.serving.test_startup import configure
 
 # ruff: noqa: F811
@@ -34,8 +36,8 @@ def offloading(**options):
 
 
 def hits_by_source(llm):
-    metrics = [metric for metric in llm.get_metrics() if metric.name == "vllm:prompt_tokens_cached_by_source"]
-    return {metric.labels["source"]: metric.value for metric in metrics}
+    counters = [found for found in llm.get_metrics() if found.name == "vllm:prompt_tokens_cached_by_source"]
+    return {counter.labels["source"]: counter.value for counter in counters}
 
 
 def finish_stores_and_forget_the_devices_prefixes(llm):
@@ -165,6 +167,15 @@ def test_int8_pages_come_back_as_they_left(small):
         [from_the_host] = engine.answer(requests)
         assert engine.call(hits_by_source)["host"] == 256
     assert from_the_host.logprobs == from_the_device.logprobs
+
+
+@pytest.mark.full
+def test_each_data_parallel_rank_has_its_own(small, small_reference, tmp_path):
+    flags = ["--data-parallel-size", "2", "--kv-offloading-size", "0.02", "--enforce-eager"]
+    with nodes(small, tmp_path, [*flags, "--max-model-len", "256", "--num-gpu-blocks-override", "3"]) as server:
+        answers = [ask(server, length, dp_rank) for length in (140, 141, 140) for dp_rank in (0, 1)]
+        assert metric(server, "external_prefix_cache_hits_total") == 2 * 128
+    assert_exact(small_reference, answers)
 
 
 def disk_folder(checkpoint, root, **options):

@@ -7,6 +7,7 @@ import select
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -43,8 +44,8 @@ _numbers = itertools.count()
 @contextlib.contextmanager
 def started(checkpoint, folder, role, **layout):
     port = local_server.free_port()
-    engine = EngineSpec(**SIZES | layout, kv_role=role, enforce_eager=role == "kv_producer")
-    flags = EngineSpec(**vars(engine) | {"kv_port": local_server.free_port() - engine.ranks}).vllm_flags()
+    engine = EngineSpec(**SIZES | {"enforce_eager": role == "kv_producer"} | layout, kv_role=role)
+    flags = replace(engine, kv_port=local_server.free_port() - engine.ranks).vllm_flags()
     command = ["vllm", "serve", str(checkpoint), "--port", str(port), "--tokenizer", str(toy_checkpoint())]
     variables = handoff.variables() | {"VLLM_SERVER_DEV_MODE": "1"}  # for /collective_rpc
     variables["LONGCAT_ASCEND_DCP_KERNELS"] = "off"  # the emulator interprets Triton slowly
@@ -55,8 +56,9 @@ def started(checkpoint, folder, role, **layout):
             server.kill()
 
 
-def post(server, route, body, **options):
-    return local_server.session().post(server.url + route, json={"model": "m"} | body, timeout=300, **options)
+def post(server, route, body, dp_rank="0"):
+    headers = {"X-data-parallel-rank": dp_rank}
+    return local_server.session().post(server.url + route, json={"model": "m"} | body, headers=headers, timeout=300)
 
 
 def metric(server, name):
@@ -76,18 +78,21 @@ class Pair:
 
     def __init__(self, prefiller, decoder):
         self.prefiller, self.decoder = prefiller, decoder
+        self.ranks = "0", "0"  # the data-parallel rank of each
 
     def prefill(self, prompt):
         """At a temperature that makes its first token differ from the decoder's."""
         body = {"prompt": prompt, "max_tokens": 1, "ignore_eos": True, "temperature": 2, "logit_bias": {"11": 100}}
-        reply = post(self.prefiller, "/v1/completions", body | {"kv_transfer_params": {"do_remote_decode": True}})
+        reply = post(
+            self.prefiller, "/v1/completions", body | {"kv_transfer_params": {"do_remote_decode": True}}, self.ranks[0]
+        )
         assert reply.ok, reply.text
         return reply.json()["kv_transfer_params"]
 
     def send(self, prompt, params, new_tokens=4, **changes):
         body = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "logprobs": 8}
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True, "request_id": f"r{next(_numbers)}"}
-        return post(self.decoder, "/v1/completions", body | {"kv_transfer_params": params} | changes)
+        return post(self.decoder, "/v1/completions", body | {"kv_transfer_params": params} | changes, self.ranks[1])
 
     def decode(self, prompt, params, new_tokens=4, **changes):
         reply = self.send(prompt, params, new_tokens, **changes)
@@ -241,24 +246,34 @@ def assert_stops_once_its_pages_are_pulled(pair, reference):
 
 
 @full
-@pytest.mark.parametrize(
-    ("prefiller", "decoder"),
-    [({"tensor_parallel_size": 2}, {}), (SHARDED, {}), (SHARDED, SHARDED)],
-    ids=["two-ranks-to-one", "sharded-to-whole", "both-sharded"],
-)
-def test_sides_that_differ_in_layout(coin, reference, tmp_path, prefiller, decoder):
-    with paired(coin, tmp_path, prefiller, decoder) as pair:
+@pytest.mark.parametrize("prefiller", [{"tensor_parallel_size": 2}, SHARDED], ids=["two-ranks", "sharded"])
+def test_a_wider_prefiller(coin, reference, tmp_path, prefiller):
+    with paired(coin, tmp_path, prefiller, {}) as pair:
         assert_pulls_exactly(pair, reference)
         assert_stops_once_its_pages_are_pulled(pair, reference)
 
 
 @full
-def test_a_data_parallel_decoder(coin, reference, tmp_path):
-    with paired(coin, tmp_path, {}, {"data_parallel_size": 2, "enable_expert_parallel": True}) as pair:
-        assert_exact(
-            reference, pair.answer([Request(random_prompt(length, "ranks")) for length in (20, 131, 200, 258)])
-        )
-        assert pair.pulled() == 20 + 131 + 200 + 258 - 4 * DRAFTS
+def test_int8_pages_between_sharded_caches(small, tmp_path):
+    """Against the decoder's own prefill, whose rounding may differ by a code here and there."""
+    layout = SHARDED | {"int8_kv_cache": True, "int8_indexer_cache": True, "draft_tokens": 0, "enforce_eager": True}
+    prompt = random_prompt(400, "int8")
+    with paired(small, tmp_path, layout, layout) as pair:
+        [pulled], [own] = pair.decode(prompt, pair.prefill(prompt), 1), pair.decode(prompt, None, 1, cache_salt="other")
+        assert pair.pulled() == len(prompt)
+    assert pulled.logprobs[399] == pytest.approx(own.logprobs[399], abs=0.05)
+
+
+@full
+def test_data_parallel_on_both_sides(coin, reference, tmp_path):
+    layout = {"data_parallel_size": 2, "enable_expert_parallel": True}
+    with paired(coin, tmp_path, layout, layout) as pair:
+        for ranks in itertools.product("01", repeat=2):
+            pair.ranks, prompt = ranks, random_prompt(140, ranks)
+            assert_exact(reference, pair.answer([Request(prompt)]))
+        assert pair.pulled() == 4 * (140 - DRAFTS)
+        assert_holds_no_pages(pair.prefiller)
+        assert_stops_once_its_pages_are_pulled(pair, reference)
 
 
 @full
