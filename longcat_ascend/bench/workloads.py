@@ -112,9 +112,10 @@ class Profile:
 
     @property
     def ttft_from_host_cache_ms(self) -> float:
-        """With the cached prefix in host memory. The scheduler spends a step on starting the copy."""
+        """With the cached prefix in host memory. The scheduler spends an empty step on starting the copy."""
         cached = self.workload.context - self.workload.prefill
-        return self.steps[0].time.host_ms + self.engine.estimate.reload_ms(cached) + self.ttft_ms
+        empty_step = 1e3 * op_times.python_seconds(1, bool(self.engine.spec.draft_tokens))
+        return empty_step + self.engine.estimate.reload_ms(cached) + self.ttft_ms
 
     def tokens_per_second(self, tokens_per_step: float) -> float:
         return 1e3 * self.workload.batch * tokens_per_step / self.total_ms()
