@@ -7,34 +7,30 @@ from pathlib import Path
 from typing import Any
 
 from longcat_ascend.checkpoint.config import LongcatConfig
+from longcat_ascend.checkpoint.files import CONFIG_FILE, locate
 from longcat_ascend.checkpoint.weight_format import WeightFormat
 from longcat_ascend.spec.chips import CHIPS, GIB
-from longcat_ascend.spec.flags import add_engine_flags, check_range
+from longcat_ascend.spec.flags import add_engine_flags, check_range, given_settings
 from longcat_ascend.spec.launch import serving_engine
 from longcat_ascend.spec.memory import MemoryBudget
-from longcat_ascend.spec.plan import plan
+from longcat_ascend.spec.plan import TYPICAL_CONTEXTS, Question, plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="CHECKPOINT_OR_CONFIG", help="a folder, a config.json or a hub name")
     add("--chip", choices=CHIPS, required=True, help="A2 and A3 have 64 GiB for each device")
-    add("--devices", type=int, required=True, metavar="N", help="an A2 card is one device, an A3 card two")
+    add("--devices", type=int, required=True, metavar="N", help="in all; an A2 card is one device, an A3 card two")
     add("--memory", type=float, metavar="GIB", help="what torch sees of each device; default: the chip's usual")
     add("--context", type=int, metavar="TOKENS", help="the context that must fit; default: the longest that does")
+    default = f"{TYPICAL_CONTEXTS[1]:,} tokens"
+    add("--concurrency", type=int, metavar="N", help=f"choose a layout for N requests of --context, or of {default}")
     add("--json", action="store_true", help="print one JSON object, with sizes in bytes")
     add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    config, chip, path = LongcatConfig.read(arguments.source), CHIPS[arguments.chip], Path(arguments.source)
-    check_range("--memory", arguments.memory, 1024)
-    check_range("--context", arguments.context, config.max_position_embeddings)
-    stored = WeightFormat.of_folder(path.parent if path.name == "config.json" else path)
-    nodes = max(math.ceil(arguments.devices / chip.devices_in_a_node), 1)
-    engine = serving_engine(arguments, config, arguments.devices, stored, nodes, max_model_len=arguments.context)
-    budget = MemoryBudget(config, engine, math.ceil(arguments.memory * GIB) if arguments.memory else chip.usable_bytes)
-    answer = plan(arguments.source, budget, arguments.devices, chip.devices_in_a_node)
+    answer = plan(_question(arguments))
     if arguments.json:
         print(json.dumps(answer, indent=2))
     else:
@@ -42,26 +38,104 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if answer["fits"] else 1
 
 
+def _question(arguments: argparse.Namespace) -> Question:
+    path = locate(arguments.source, patterns=["config.json", "*.index.json", "quant_model_description.json"])
+    config, chip = LongcatConfig.read(path), CHIPS[arguments.chip]
+    check_range("--memory", arguments.memory, 1024)
+    check_range("--context", arguments.context, config.max_position_embeddings)
+    check_range("--concurrency", arguments.concurrency, 1_000_000)
+    folder = path.parent if path.name == CONFIG_FILE else path
+    name = str(folder.absolute()) if Path(arguments.source).expanduser().exists() else arguments.source
+    stored, nodes = WeightFormat.of_folder(folder), max(math.ceil(arguments.devices / chip.devices_in_a_node), 1)
+    engine = serving_engine(arguments, config, arguments.devices, stored, nodes, max_model_len=arguments.context)
+    budget = MemoryBudget(config, engine, math.ceil(arguments.memory * GIB) if arguments.memory else chip.usable_bytes)
+    checkpoint = name if folder.is_dir() else "CHECKPOINT"
+    return Question(
+        checkpoint, stored, budget, given_settings(arguments), chip, arguments.devices, arguments.concurrency
+    )
+
+
 def _show(answer: dict[str, Any]) -> None:
-    print(f"{'It fits' if answer['fits'] else 'It does not fit'}. Longest context: {answer['max_context']:,} tokens.")
-    print(
-        f"{answer['weights']} weights, tensor parallel {answer['tensor_parallel']}, "
-        f"data parallel {answer['data_parallel']}, n-gram tables on the {answer['ngram_tables']}."
-    )
-    if answer["unused_devices"]:
-        print(f"Devices left over, for another server: {answer['unused_devices']}.")
-    _table(
-        f"GiB on each device, of the {answer['device_total'] / GIB:.2f} that torch sees", _gib(answer["device_memory"])
-    )
-    _table("GiB on the host", _gib(answer["host_memory"]))
-    _table("Requests at once", {f"of {length:,} tokens": str(n) for length, n in answer["concurrency"].items()})
-    alternatives = {change: f"{context:,}" for change, context in answer["alternatives"].items()}
-    _table("Longer contexts" if answer["fits"] else "What would fit, and its longest context", alternatives)
+    _show_verdict(answer)
     if answer["fits"]:
-        print("\nStart it with:", *filter(None, (answer["quantize_command"], answer["command"])), sep="\n  ")
-    elif not alternatives:
-        print("\nNothing fits in one node of these devices. Use larger ones, or lower --context or --max-num-seqs.")
-    print("\nSizes are counted from the config; none was measured on an NPU.")
+        where = (
+            ""
+            if len(answer["commands"]) == 1
+            else ", one line on each node"
+            if answer["nodes"] > 1
+            else ", on each node"
+        )
+        print(f"\nStart it with{where}:", *filter(None, (answer["quantize_command"], *answer["commands"])), sep="\n  ")
+    _show_layouts(answer)
+    _show_alternatives(answer)
+    _table("Requests at once", {f"of {length:,} tokens": str(n) for length, n in answer["concurrency"].items()})
+    total = answer["device_total"] / GIB
+    _table(f"GiB on each device, of the {total:.2f} that torch sees", _gib(answer["device_memory"]))
+    _table("GiB on each host", _gib(answer["host_memory"]))
+    print("\nSizes are counted from the config, and times are modelled. None was measured on an NPU.")
+
+
+def _show_verdict(answer: dict[str, Any]) -> None:
+    verdict = "It fits" if answer["fits"] else "It does not fit"
+    if load := answer.get("load"):
+        room = f"{answer['concurrency'][load['context']]:,} requests of {load['context']:,} tokens"
+        print(f"{verdict}: there is room for {room}, and you need {load['requests']:,}.")
+    else:
+        print(f"{verdict}. Longest context: {answer['max_context']:,} tokens.")
+    parts = {
+        f"{answer['replicas']} replicas, each with ": answer["replicas"] > 1,
+        f"{answer['weights']} weights, tensor parallel {answer['tensor_parallel']}": True,
+        f", data parallel {answer['data_parallel']}": answer["data_parallel"] > 1,
+        ", a sharded KV cache": answer["decode_context_parallel"] > 1,
+        ", MTP": answer["draft_tokens"],
+        f", n-gram tables on the {answer['ngram_tables']}.": True,
+        f" The host cache holds {answer['host_cache_tokens']:,} more tokens.": answer["host_cache_tokens"],
+        f" Devices left over, for another server: {answer['unused_devices']}.": answer["unused_devices"],
+    }
+    print("".join(part for part, is_so in parts.items() if is_so))
+
+
+def _show_layouts(answer: dict[str, Any]) -> None:
+    if not (layouts := answer["layouts"]):
+        return
+    print(
+        "\nThe best layout of each kind:"
+        if "load" in answer
+        else "\nOther layouts hold far more. Choose with --concurrency:"
+    )
+    for layout in layouts:
+        name = (
+            f"{layout['replicas']} replicas of {layout['devices_each']} devices"
+            if layout["replicas"] > 1
+            else layout["kind"]
+        )
+        print(
+            f"  {name}: holds {layout['holds']:,} of {layout['context']:,} tokens, decodes "
+            f"{layout['tokens_per_second']:,} tokens/s, first token in {layout['ttft_ms'] / 1000:.1f} s",
+            layout["flags"],
+            layout["gives_up"],
+            sep="\n      ",
+        )
+    if "load" in answer:
+        best = layouts[0]
+        print(
+            f"\nWhile a prompt prefills, a step of the first layout takes up to {best['prefill_stall_ms']:,} ms, not "
+            f"{best['decode_step_ms']:g}, for every stream of that engine. If that is too slow, prefill on separate "
+            f"engines: it takes more devices, and adds {best['handover_ms']:,} ms to a first token."
+        )
+
+
+def _show_alternatives(answer: dict[str, Any]) -> None:
+    changes = answer["alternatives"]
+    if not changes and not answer["fits"]:
+        print("\nNothing fits on these devices. Use larger ones, or lower --context, --concurrency or --max-num-seqs.")
+    elif "load" in answer and changes:
+        if any(not change.startswith("--devices") for change in changes):
+            print("\nOn these devices it fits only if quantised, which changes the answers a little. So ask for that.")
+        print("\nWhat would fit:", *changes, sep="\n  ")
+    else:
+        title = "Longer contexts" if answer["fits"] else "What would fit, and its longest context"
+        _table(title, {change: f"{context:,}" for change, context in changes.items()})
 
 
 def _gib(parts: dict[str, int]) -> dict[str, str]:

@@ -11,6 +11,7 @@ from vllm_ascend.utils import enable_custom_op
 from longcat_ascend import selftest
 from longcat_ascend.model.load_context import LoadContext
 from longcat_ascend.model.parallel import Shard
+from longcat_ascend.serving.placement import with_affordable_kernels
 from longcat_ascend.serving.startup import open_checkpoint
 from longcat_ascend.spec.engine import EngineSpec
 from longcat_ascend.spec.kernel_options import KernelOptions
@@ -34,6 +35,6 @@ def load_context(vllm_config: VllmConfig) -> LoadContext:
         engine_shard=Shard.engine_shard(),
         engine=engine,
     )
-    context = selftest.confirmed(context)
+    context = selftest.confirmed(with_affordable_kernels(context))
     logger.info_once("LongCat kernels: %s", str(dataclasses.asdict(context.kernels)))
     return context

@@ -17,9 +17,19 @@ from longcat_ascend.spec.memory import TABLES, MemoryBudget
 logger = init_logger("vllm.longcat_ascend")
 
 
+def with_affordable_kernels(context: LoadContext) -> LoadContext:
+    if context.kernels.split_tokens and _on_any_rank(not _budget(context).placed().may_split_tokens):
+        logger.warning_once(
+            "--max-model-len leaves no room for the weights of the token split, so prefills are slower. To keep it, "
+            "shorten the context or raise --gpu-memory-utilization. `longcat-ascend plan` finds a setting."
+        )
+        return replace(context, kernels=replace(context.kernels, split_tokens=False))
+    return context
+
+
 def with_table_placement(context: LoadContext, vllm_config: VllmConfig) -> LoadContext:
     engine, cache = context.engine, vllm_config.cache_config
-    budget = MemoryBudget(context.config, engine, torch_npu.npu.mem_get_info()[1])
+    budget = _budget(context)
     memory_reserve.apply(budget.reserve())
     if engine.ngram_tables != "auto":
         return context
@@ -34,6 +44,10 @@ def with_table_placement(context: LoadContext, vllm_config: VllmConfig) -> LoadC
             variable("ngram_tables"),
         )
     return replace(context, engine=replace(engine, ngram_tables="host" if on_host else "device"))
+
+
+def _budget(context: LoadContext) -> MemoryBudget:
+    return MemoryBudget(context.config, context.engine, torch_npu.npu.mem_get_info()[1], context.kernels.split_tokens)
 
 
 def _on_any_rank(is_so: bool) -> bool:

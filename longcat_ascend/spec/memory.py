@@ -12,13 +12,13 @@ from longcat_ascend.checkpoint.layout import tensor_specs
 from longcat_ascend.checkpoint.weight_format import WeightFormat
 from longcat_ascend.spec.chips import GIB
 from longcat_ascend.spec.engine import EngineSpec
-from longcat_ascend.spec.kernel_options import KernelOptions
+from longcat_ascend.spec.kernel_options import KernelOptions, choice
 from longcat_ascend.spec.limits import PAGE, int8_kv_row_bytes
 
 USEFUL_CONTEXT = 262_144
 TABLES = "n-gram tables"
 _RUNTIME_SHARE = 0.01  # a guess at what CANN and HCCL take outside torch's allocator
-_OVERHEAD_SHARE = 0.03  # on 32 GB: CANN's context, 0.41 GiB in a user's log, and as much again for gaps
+_OVERHEAD_BYTES = int(0.85 * GIB)  # CANN's context, 0.41 GiB in a user's log, and as much again for gaps
 _PROMPT_LOGPROB_ROWS = 1024  # vLLM's run of logits for prompt_logprobs
 _SAMPLER_BYTES_PER_LOGIT = 10  # bfloat16 logits and two float32 copies
 
@@ -54,6 +54,7 @@ class MemoryBudget:
     config: LongcatConfig
     engine: EngineSpec
     device_bytes: int  # what torch sees of one device
+    may_split_tokens: bool = True
 
     def changed(self, **settings: Any) -> "MemoryBudget":
         return replace(self, engine=replace(self.engine, **settings))
@@ -71,7 +72,7 @@ class MemoryBudget:
         for (part, split, dtype), count in _elements(self.config, engine.weight_format).items():
             size = count * item_bytes[dtype]
             if split == "heads":  # to attend for its own tokens, a rank keeps every head too
-                parts[part] += size * self._splits_tokens
+                parts[part] += size * self.splits_tokens
             parts[part] += size // ways[split]
         if engine.has_host_tables:
             parts[TABLES] = 0
@@ -104,7 +105,7 @@ class MemoryBudget:
         rows = max(engine.max_num_seqs * (1 + engine.draft_tokens), _PROMPT_LOGPROB_ROWS)
         logits = min(rows, engine.max_num_batched_tokens) * self.config.vocab_size * _SAMPLER_BYTES_PER_LOGIT
         graphs = 0 if engine.enforce_eager else self.activations()  # their pool is apart from an eager step's
-        overhead = int(self.device_bytes * _OVERHEAD_SHARE)
+        overhead = min(_OVERHEAD_BYTES, self.device_bytes // 32)
         return self.request_state() + graphs + max(logits - self.activations(), 0) + overhead
 
     def reserve(self) -> int:
@@ -174,14 +175,18 @@ class MemoryBudget:
         return is_short and on_device.weights()[TABLES] > on_device.room_for_cache() / 10
 
     def placed(self) -> "MemoryBudget":
-        """With the tables where the engine would put them."""
-        if self.engine.ngram_tables != "auto":
-            return self
-        return self.changed(ngram_tables="host" if self.needs_host_tables() else "device")
+        """With the tables where the engine would put them. The token split gives way if --max-model-len needs that."""
+        budget, wanted = self, self.engine.max_model_len or 0
+        if self.engine.ngram_tables == "auto":
+            budget = self.changed(ngram_tables="host" if self.needs_host_tables() else "device")
+        leaner = replace(budget, may_split_tokens=choice("split_tokens") == "on")
+        return leaner if budget.longest_context() < wanted <= leaner.longest_context() else budget
 
     @property
-    def _splits_tokens(self) -> bool:
-        return KernelOptions.fastest(self.config, self.engine.tensor_parallel_size).split_tokens
+    def splits_tokens(self) -> bool:
+        return (
+            self.may_split_tokens and KernelOptions.fastest(self.config, self.engine.tensor_parallel_size).split_tokens
+        )
 
     @property
     def _float_bytes(self) -> int:

@@ -108,6 +108,13 @@ def test_auto_moves_the_tables_only_when_needed(changes, on_host):
     assert REAL.changed(**changes).needs_host_tables() == on_host
 
 
+def test_the_token_split_gives_way_only_to_a_context_that_needs_its_memory():
+    four = REAL.changed(tensor_parallel_size=4, draft_tokens=3)
+    budgets = [four.changed(max_model_len=length).placed() for length in (None, 800_000, 983_040)]
+    assert [budget.splits_tokens for budget in budgets] == [True, True, False]
+    assert budgets[-1].longest_context() == 983_040
+
+
 def test_auto_makes_room_for_a_fixed_cache():
     assert [REAL.changed(tensor_parallel_size=4).needs_host_tables(size * GIB) for size in (10, 30)] == [False, True]
 

@@ -8,6 +8,7 @@ import pytest
 from longcat_ascend.checkpoint.presets import PUBLISHED
 from longcat_ascend.checkpoint.synthetic import write_sparse
 from longcat_ascend.cli import main
+from longcat_ascend.spec.layouts import GIVES_UP
 from longcat_ascend.spec.serve_flags import SERVE_FLAGS
 
 FULL = 983_040
@@ -24,7 +25,7 @@ def config(tmp_path):
 @pytest.fixture
 def ask(config, capsys):
     def answer(words, source=config):
-        status = main(["plan", str(source), *words.split(), "--json"])
+        status = main(["plan", str(source), *shlex.split(words), "--json"])
         found = json.loads(capsys.readouterr().out)
         assert status == (0 if found["fits"] else 1)
         return found
@@ -33,7 +34,7 @@ def ask(config, capsys):
 
 
 @pytest.mark.parametrize("chip", ["A2", "A3"])
-@pytest.mark.parametrize("mtp", ["", "--mtp"])
+@pytest.mark.parametrize("mtp", ["", "--mtp", "--no-mtp"])
 @pytest.mark.parametrize("words", ["--devices 2", "--devices 1 --quantization w8a8"])
 def test_the_smallest_set_ups_hold_256k_tokens(ask, chip, mtp, words):
     answer = ask(f"--chip {chip} {words} {mtp}")
@@ -59,8 +60,8 @@ def test_the_full_context_wherever_memory_allows(ask, words, tables, asks_for_it
 
 def test_the_command_keeps_a_path_as_one_word(ask, config):
     folder = str(config.parent)
-    plain = ask("--chip A2 --devices 2")
-    assert shlex.split(plain["command"]) == ["vllm", "serve", folder, "--tensor-parallel-size", "2", *SERVE_FLAGS]
+    plain, named = ask("--chip A2 --devices 2 --no-mtp"), ["--served-model-name", "longcat", *SERVE_FLAGS]
+    assert shlex.split(plain["command"]) == ["vllm", "serve", folder, "--tensor-parallel-size", "2", *named]
     w8a8 = ask("--chip A2 --devices 1 --quantization w8a8")
     assert shlex.split(w8a8["quantize_command"])[1:] == ["quantize", folder, shlex.split(w8a8["command"])[2]]
 
@@ -100,22 +101,79 @@ def test_when_it_does_not_fit_every_alternative_does(ask, words, expected):
         assert (changed["fits"], changed["max_context"]) == (True, context)
 
 
-@pytest.mark.parametrize(("chip", "devices", "used"), [("A2", 3, 2), ("A2", 7, 4), ("A2", 16, 8), ("A3", 16, 16)])
+@pytest.mark.parametrize(("chip", "devices", "used"), [("A2", 3, 2), ("A2", 7, 4), ("A2", 16, 16), ("A3", 16, 16)])
 def test_devices_that_one_engine_cannot_use_are_left_over(ask, chip, devices, used):
     answer = ask(f"--chip {chip} --devices {devices}")
-    assert (answer["tensor_parallel"], answer["unused_devices"]) == (used, devices - used)
+    assert (answer["tensor_parallel"] * answer["data_parallel"], answer["unused_devices"]) == (used, devices - used)
+
+
+@pytest.mark.parametrize(
+    ("devices", "context", "requests"), [(8, 60_000, 60), (8, 131_072, 30), (16, 8192, 900), (4, 4096, 1)]
+)
+def test_a_load_gets_the_fastest_layout_that_holds_it(ask, devices, context, requests):
+    words = f"--chip A3 --devices {devices} --context {context}"
+    answer = ask(f"{words} --concurrency {requests}")
+    best, *others = answer["layouts"]
+    assert answer["fits"] and answer["concurrency"][str(context)] == best["holds"] >= requests
+    assert (answer["weights"], "int8" in answer["command"]) == ("bfloat16", False)
+    assert {layout["kind"] for layout in others} | {best["kind"]} == set(GIVES_UP)
+    assert all(
+        other["holds"] < requests or other["tokens_per_second"] <= best["tokens_per_second"] + 10 for other in others
+    )
+    for layout in answer["layouts"]:  # its flags, given back to `plan`, describe the same engine
+        again = ask(f"{words} --devices {layout['devices_each']} {layout['flags']}")
+        assert again["concurrency"][str(context)] * layout["replicas"] == layout["holds"]
+
+
+def test_it_never_quantises_unasked(ask, config, capsys):
+    words = "--chip A2 --devices 8 --context 60000 --concurrency 200"
+    answer = ask(words)
+    assert (answer["fits"], answer["command"], answer["weights"]) == (False, None, "bfloat16")
+    assert any(not change.startswith("--devices") for change in answer["alternatives"])
+    assert all(ask(f"{words} {change}")["fits"] for change in answer["alternatives"])
+    assert main(["plan", str(config), *words.split()]) == 1
+    assert "only if quantised" in capsys.readouterr().out
+
+
+def test_a_layout_that_the_user_gives_is_kept(ask):
+    answer = ask("--chip A2 --devices 8 --context 60000 --concurrency 200 -tp 8 -dcp 1")
+    assert (answer["fits"], [layout["kind"] for layout in answer["layouts"]]) == (False, ["tensor parallel"])
+
+
+def test_replicas_get_their_own_devices_and_ports(ask):
+    answer = ask("--chip A2 --devices 8 --concurrency 16 -tp 4 -dp 1")
+    first, second = map(shlex.split, answer["commands"])
+    assert {"ASCEND_RT_VISIBLE_DEVICES=0,1,2,3", "8000"} <= set(first)
+    assert {"ASCEND_RT_VISIBLE_DEVICES=4,5,6,7", "8001"} <= set(second)
+
+
+def test_without_a_load_it_names_layouts_that_hold_far_more(ask):
+    answer = ask("--chip A3 --devices 8")
+    holds = {layout["kind"]: layout["holds"] for layout in answer["layouts"]}
+    assert min(holds["sharded KV cache"], holds["data parallel"]) > 4 * answer["concurrency"]["131072"]
+
+
+@pytest.mark.parametrize(("chip", "nodes"), [("A2", 8), ("A3", 4)])
+def test_a_large_sibling_gets_its_full_context_on_64_devices(ask, config, chip, nodes):
+    sizes = {"hidden_size": 8192, "ffn_hidden_size": 12288, "expert_ffn_hidden_size": 2048, "num_layers": 38}
+    sizes |= {"vocab_size": 163_840, "num_attention_heads": 64, "n_routed_experts": 768, "index_n_heads": 32}
+    sizes |= {"oe_vocab_size_ratio": 100.567, "oe_neighbor_num": 5, "max_position_embeddings": 524_288}
+    config.write_text(json.dumps(PUBLISHED | sizes))
+    answer = ask(f"--chip {chip} --devices 64 --quantization w8a8")
+    assert (answer["max_context"], len(answer["commands"])) == (524_288, nodes)
+    assert ["--headless" in command for command in answer["commands"]] == [False] + [True] * (nodes - 1)
 
 
 def test_the_text_gives_the_command_or_what_would_fit(ask, config, capsys):
     command = ask("--chip A2 --devices 2")["command"]
-    for words, status, said in [("2", 0, command), ("1", 1, "--devices 2"), ("1 --memory 2", 1, "Nothing fits")]:
+    for words, status, said in [("2", 0, command), ("1", 1, "--devices 2"), ("1 --memory 0.5", 1, "Nothing fits")]:
         assert main(["plan", str(config), "--chip", "A2", "--devices", *words.split()]) == status
         assert said in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     "words",
-    ["--devices 0", "--memory nan", "--memory -1", "--context 983041", "--data-parallel 9", "--max-num-seqs 0"],
+    ["--devices 0", "--memory nan", "--context 983041", "--data-parallel 9", "--max-num-seqs 0", "--concurrency 0"],
 )
 def test_a_bad_number_is_named(config, capsys, words):
     assert main(["plan", str(config), "--chip", "A2", "--devices", "8", *words.split(), "--json"]) == 2
