@@ -25,14 +25,6 @@ class Prompt:
     text: str = ""
 
 
-def read_tokenizer(folder: Path) -> Tokenizer | None:
-    path = folder / "tokenizer.json"
-    try:
-        return Tokenizer.from_file(str(path)) if path.exists() else None
-    except Exception as error:  # the library raises nothing narrower
-        raise UserError(f"{path} cannot be read ({error}). Download it again.") from error
-
-
 def built_in(config: LongcatConfig, tokenizer: Tokenizer | None) -> list[Prompt]:
     """The long one holds an EOS and passes the sinks, the window and index_topk. A short one decodes past the sinks."""
     draw = random.Random(0)

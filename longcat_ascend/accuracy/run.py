@@ -16,7 +16,7 @@ from longcat_ascend.accuracy.findings import BLOCKS, END_TO_END, LEVELS, OPS
 from longcat_ascend.accuracy.report import Report
 from longcat_ascend.accuracy.server import ServerClient
 from longcat_ascend.checkpoint.config import LongcatConfig
-from longcat_ascend.checkpoint.files import CONFIG_FILE, read_json
+from longcat_ascend.checkpoint.files import CONFIG_FILE, read_json, read_tokenizer
 from longcat_ascend.checkpoint.layout import tensor_shapes
 from longcat_ascend.checkpoint.presets import PUBLISHED
 from longcat_ascend.checkpoint.reader import Checkpoint
@@ -74,7 +74,7 @@ class _Check:
         self.config = config = self.checkpoint.config
         self.engine = replace(request.engine, weight_format=self.checkpoint.weight_format)
         self.precision = Precision.of(self.engine)
-        self.tokenizer = prompts.read_tokenizer(self.checkpoint.folder)
+        self.tokenizer = read_tokenizer(self.checkpoint.folder)
         self.prompts = prompts.built_in(config, self.tokenizer)
         if request.prompts:
             self.prompts += prompts.read_file(request.prompts, config, self.tokenizer)

@@ -82,7 +82,7 @@ def beside_the_recipe(ours: Profile) -> dict[str, float | None]:
 def blocks(ours: Profile) -> dict[str, list[dict[str, Any]]]:
     """Our attention and MoE beside vllm-ascend's own, which takes a second engine, and beside the recipe's."""
     engine = ours.engine
-    plain = EngineSpec(engine.spec.ranks, max_num_batched_tokens=engine.spec.max_num_batched_tokens)
+    plain = EngineSpec(engine.spec.ranks, max_num_batched_tokens=engine.spec.chunk)
     stock = TracedEngine(engine.raw_config, plain, engine.chip, engine.device_bytes, stock=True)
     workload = ours.workload
     compared = {"ours": ours.steps[-1].ops, "stock": profile(stock, [workload])[workload].steps[-1].ops}

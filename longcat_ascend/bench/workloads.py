@@ -31,7 +31,7 @@ class Workload:
 
     def points(self, engine: TracedEngine) -> dict[Point, float]:
         """In order, each with the number of steps that it stands for."""
-        requests, chunk = math.ceil(self.batch / engine.spec.data_parallel_size), engine.spec.max_num_batched_tokens
+        requests, chunk = math.ceil(self.batch / engine.spec.data_parallel_size), engine.spec.chunk
         if not self.prefill:
             return {Point(requests, self.context): 1}
         if self.prefill <= chunk:

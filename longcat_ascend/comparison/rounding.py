@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from longcat_ascend.checkpoint.weight_format import BFLOAT16, WeightFormat
-from longcat_ascend.maths.int8 import quantize_rows
+from longcat_ascend.maths.int8 import through_int8
 from longcat_ascend.reference.model import Block, Indexer, Model
 from longcat_ascend.reference.weights import Weights
 from longcat_ascend.spec.engine import EngineSpec
@@ -59,19 +59,14 @@ def rounding_twin(weights: Weights, precision: Precision) -> Model:
     return twin
 
 
-def _through_int8(x: Tensor, width: int | None = None) -> Tensor:
-    codes, scales = quantize_rows(x.reshape(-1, width or x.shape[-1]))
-    return (codes * scales).view(x.shape)
-
-
 def _linear(block: Block, precision: Precision, name: str, x: Tensor) -> Tensor:
     module = f"{block.path}.{name}"
     x, weight = precision.round(x), block.weights.get(f"{module}.weight")
     if precision.weight_format.is_int8(module):
         # From the reference's own weights, so that a badly quantised checkpoint does not pass for noise.
         x, weight = (
-            _through_int8(x),
-            weight if block.weights.checkpoint.weight_format.is_int8(module) else _through_int8(weight),
+            through_int8(x),
+            weight if block.weights.checkpoint.weight_format.is_int8(module) else through_int8(weight),
         )
     return precision.round(functional.linear(x, weight))
 
@@ -79,8 +74,8 @@ def _linear(block: Block, precision: Precision, name: str, x: Tensor) -> Tensor:
 def _norm(block: Block, precision: Precision, name: str, x: Tensor, eps: float | None = None) -> Tensor:
     normed = precision.round(Block.rms_norm(block, name, precision.round(x), eps))
     is_cached_as_int8 = precision.int8_kv_cache and name == "kv_a_layernorm"
-    return _through_int8(normed, KV_TILE) if is_cached_as_int8 else normed
+    return through_int8(normed, KV_TILE) if is_cached_as_int8 else normed
 
 
 def _rotate_to_int8(block: Block, *arguments: Any, **named: Any) -> Tensor:
-    return _through_int8(Block.rotate(block, *arguments, **named))
+    return through_int8(Block.rotate(block, *arguments, **named))

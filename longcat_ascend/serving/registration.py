@@ -39,18 +39,20 @@ def _register_with_vllm() -> None:
     from vllm.model_executor.model_loader import register_model_loader
 
     from longcat_ascend.checkpoint.config import ARCHITECTURE
-    from longcat_ascend.patches import prefill_graphs, request_admission, vllm_tables
+    from longcat_ascend.patches import default_chunk, prefill_graphs, request_admission, vllm_tables
     from longcat_ascend.serving import startup
     from longcat_ascend.serving.admission import admit, check_sampling
     from longcat_ascend.serving.chat import register_parsers
     from longcat_ascend.serving.hf_config import MODEL_TYPE
     from longcat_ascend.serving.models import LongcatCausalLM, LongcatMtp, SliceLoader
+    from longcat_ascend.spec import engine
 
     # Classes, not import strings: vLLM would spend a second process and its imports on inspecting a string.
     ModelRegistry.register_model(ARCHITECTURE, LongcatCausalLM)
     ModelRegistry.register_model(LongcatMtp.__name__, LongcatMtp)
     register_model_loader(startup.LOAD_FORMAT)(SliceLoader)
     vllm_tables.apply(MODEL_TYPE, startup.StartupHook, startup.Sizes, "longcat_ascend.serving.drafts.MtpConfig")
+    default_chunk.apply(MODEL_TYPE, engine.default_chunk)
     prefill_graphs.apply(MODEL_TYPE)
     request_admission.apply(MODEL_TYPE, admit, check_sampling)
     register_parsers()

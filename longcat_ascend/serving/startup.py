@@ -1,5 +1,6 @@
 """Checks and defaults that apply while vLLM builds its config, before any worker starts."""
 
+import os
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -17,6 +18,7 @@ from longcat_ascend.serving.hf_config import overridden_config
 from longcat_ascend.serving.kv_connectors import set_up_connector
 from longcat_ascend.serving.refusals import refuse_unserved
 from longcat_ascend.spec.engine import EngineSpec
+from longcat_ascend.spec.hccl import default_expansion_mode
 from longcat_ascend.spec.kernel_options import KernelOptions
 from longcat_ascend.spec.limits import PAGE, check_sizes
 
@@ -54,6 +56,7 @@ class StartupHook(VerifyAndUpdateConfig):
         indexer_dtype.apply(vllm_config)
         exit_status.apply()
         default_to_graphs(vllm_config)
+        default_expansion_mode(engine, os.environ)
 
 
 def open_checkpoint(model_config: ModelConfig, download_dir: str | None) -> Checkpoint:

@@ -24,6 +24,11 @@ _VLLM_FIELDS = (
 )
 
 
+def default_chunk(tensor_parallel_size: int) -> int:
+    """Each chunk reads all the experts again, but stalls every decode. About 1,024 tokens a rank balances the two."""
+    return min(max(1024 * tensor_parallel_size, 2048), 8192)
+
+
 @dataclass(frozen=True)
 class EngineSpec:
     """The defaults are those of `vllm serve`."""
@@ -45,7 +50,7 @@ class EngineSpec:
 
     max_model_len: int | None = None  # None takes the longest that fits
     max_num_seqs: int = 256
-    max_num_batched_tokens: int = 2048
+    max_num_batched_tokens: int | None = None  # see `chunk`
     gpu_memory_utilization: float = 0.92
     enforce_eager: bool = False
 
@@ -54,7 +59,7 @@ class EngineSpec:
         drafts, parallel, cache = config.speculative_config, config.parallel_config, config.cache_config
         model = drafts.target_model_config if drafts else config.model_config  # the draft's lacks the user's settings
         ascend = config.additional_config or {}  # has vllm-ascend's earlier names for the int8 caches
-        transfer = config.kv_transfer_config
+        transfer, chunk = config.kv_transfer_config, config.scheduler_config.max_num_batched_tokens
         is_apart = transfer is not None and transfer.kv_connector == PD_CONNECTOR
         return cls(
             parallel.tensor_parallel_size,
@@ -73,7 +78,7 @@ class EngineSpec:
             kv_port=transfer.kv_port if is_apart else None,
             max_model_len=model.max_model_len if (model.original_max_model_len or 0) > 0 else None,
             max_num_seqs=config.scheduler_config.max_num_seqs,
-            max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
+            max_num_batched_tokens=None if chunk == default_chunk(parallel.tensor_parallel_size) else chunk,
             gpu_memory_utilization=cache.resolved_gpu_memory_utilization,
             enforce_eager=model.enforce_eager,
         )
@@ -84,9 +89,14 @@ class EngineSpec:
         return self.tensor_parallel_size * self.data_parallel_size
 
     @property
+    def chunk(self) -> int:
+        """The most tokens in one step of one data-parallel rank."""
+        return self.max_num_batched_tokens or default_chunk(self.tensor_parallel_size)
+
+    @property
     def max_tokens(self) -> int:
         """In one step, over all data-parallel ranks."""
-        return self.max_num_batched_tokens * self.data_parallel_size
+        return self.chunk * self.data_parallel_size
 
     @property
     def has_host_tables(self) -> bool:

@@ -83,10 +83,11 @@ class MemoryBudget:
     def activations(self) -> int:
         """The peak of vLLM's measuring run: a full step through the experts, or sampling for every request."""
         config, engine, row = self.config, self.engine, self.config.hidden_size * self._float_bytes
-        experts = engine.max_tokens * (3 * config.moe_topk + 6) * row  # three rows a choice, and the hidden states
-        sampler = min(engine.max_num_seqs, engine.max_num_batched_tokens) * config.vocab_size * _SAMPLER_BYTES_PER_LOGIT
+        choice = row + 2 * config.expert_ffn_hidden_size * self._float_bytes
+        experts = min(engine.max_tokens, 8192) * config.moe_topk * choice + engine.max_tokens * 3 * row
+        sampler = min(engine.max_num_seqs, engine.chunk) * config.vocab_size * _SAMPLER_BYTES_PER_LOGIT
         lookback = self._max_model_len * config.oe_neighbor_num * 16  # made in that run
-        return max(experts, sampler + engine.max_num_batched_tokens * row) + lookback
+        return max(experts, sampler + engine.chunk * row) + lookback
 
     def runtime(self) -> int:
         return int(self.device_bytes * _RUNTIME_SHARE)
@@ -103,7 +104,7 @@ class MemoryBudget:
         """What a full batch takes beyond the measuring run's peak."""
         engine = self.engine
         rows = max(engine.max_num_seqs * (1 + engine.draft_tokens), _PROMPT_LOGPROB_ROWS)
-        logits = min(rows, engine.max_num_batched_tokens) * self.config.vocab_size * _SAMPLER_BYTES_PER_LOGIT
+        logits = min(rows, engine.chunk) * self.config.vocab_size * _SAMPLER_BYTES_PER_LOGIT
         graphs = 0 if engine.enforce_eager else self.activations()  # their pool is apart from an eager step's
         overhead = min(_OVERHEAD_BYTES, self.device_bytes // 32)
         return self.request_state() + graphs + max(logits - self.activations(), 0) + overhead

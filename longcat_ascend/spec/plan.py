@@ -58,21 +58,21 @@ def plan(question: Question) -> dict[str, Any]:
 def settled(asked: MemoryBudget, given: Mapping[str, Any] | None = None) -> MemoryBudget:
     """With the tables placed, and whatever brings the wanted context within reach at no cost in speed.
 
-    A large engine also shards its KV cache for that.
+    For that, a large engine also shards its KV cache, and as a last resort gives up the token split.
     """
     given, engine = given or {}, asked.engine
-    wanted = engine.max_model_len or asked.config.max_position_embeddings
-    shards = [engine.decode_context_parallel_size]
-    if engine.ranks > _ONE_GROUP and "decode_context_parallel_size" not in given:
-        shards.append(engine.tensor_parallel_size)
-    utilizations = (engine.gpu_memory_utilization, given.get("gpu_memory_utilization", _HIGHEST_UTILIZATION))
+    wanted, is_large = engine.max_model_len or asked.config.max_position_embeddings, engine.ranks > _ONE_GROUP
+    shapes = [asked]
+    if is_large and "decode_context_parallel_size" not in given:
+        shapes.append(asked.changed(decode_context_parallel_size=engine.tensor_parallel_size))
+    shares = (engine.gpu_memory_utilization, given.get("gpu_memory_utilization", _HIGHEST_UTILIZATION))
     # Left alone, the engine keeps the tables on the devices. Asked for the full context, it moves them.
-    for size, utilization, length in itertools.product(shards, utilizations, (engine.max_model_len, wanted)):
-        changes = {"decode_context_parallel_size": size, "gpu_memory_utilization": utilization, "max_model_len": length}
-        budget = asked.changed(**changes).placed()
-        if budget.longest_context() >= wanted and budget.may_split_tokens:
-            return budget
-    return asked.changed(decode_context_parallel_size=shards[-1]).placed()
+    budgets = [
+        shape.changed(gpu_memory_utilization=share, max_model_len=length).placed()
+        for shape, length, share in itertools.product(shapes, (engine.max_model_len, wanted), shares)
+    ]
+    enough = [b for b in budgets if b.longest_context() >= wanted and (b.may_split_tokens or is_large)]
+    return max(enough, key=lambda budget: budget.may_split_tokens, default=shapes[-1].placed())
 
 
 def _fits(budget: MemoryBudget) -> bool:

@@ -39,13 +39,13 @@ class SpeedEstimate:
 
     def prefill_ms(self, tokens: int, context: int | None = None) -> float:
         """Until the first token of a prompt, whose last `tokens` of `context` are not cached."""
-        end, chunk = context or tokens, self.budget.engine.max_num_batched_tokens
+        end, chunk = context or tokens, self.budget.engine.chunk
         sizes = ((start, min(chunk, end - start)) for start in range(end - tokens, end, chunk))
         return sum(_StepEstimate(self.budget, self.chip, 1, size, start + size).ms() for start, size in sizes)
 
     def stall_ms(self, context: int) -> float:
         """A prompt's longest step. Every other request in the engine gets its next tokens only after it."""
-        return self.prefill_ms(min(context, self.budget.engine.max_num_batched_tokens), context)
+        return self.prefill_ms(min(context, self.budget.engine.chunk), context)
 
     def reload_ms(self, tokens: int) -> float:
         """To bring a conversation back from the host cache. Each page of each cache is one copy."""

@@ -46,6 +46,14 @@ def test_the_published_checkpoint_needs_no_flag(tmp_path):
     assert config.compilation_config.cudagraph_mode.name == "FULL_AND_PIECEWISE"
 
 
+@pytest.mark.parametrize(("ranks", "given", "chunk"), [(1, None, 2048), (4, None, 4096), (4, 2048, 2048)])
+def test_the_default_chunk_grows_with_the_ranks(small, ranks, given, chunk):
+    config = configure(small, tensor_parallel_size=ranks, max_num_batched_tokens=given)
+    assert (
+        config.scheduler_config.max_num_batched_tokens == EngineSpec(ranks, max_num_batched_tokens=given).chunk == chunk
+    )
+
+
 def test_optimisation_level_zero_means_no_graphs(small):
     assert configure(small, optimization_level=0).compilation_config.cudagraph_mode.name == "NONE"
 
