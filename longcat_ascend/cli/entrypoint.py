@@ -21,6 +21,7 @@ from longcat_ascend.doctor import npu_smi
 from longcat_ascend.errors import UserError
 from longcat_ascend.spec.chips import CHIPS
 from longcat_ascend.spec.engine import EngineSpec
+from longcat_ascend.spec.flags import given_settings
 from longcat_ascend.spec.kernel_options import table_choices
 from longcat_ascend.spec.launch import (
     RPC_PORT,
@@ -89,13 +90,13 @@ def _engine(folder: str, flags: list[str], devices: int, node: Node, is_planned:
         raise UserError(f"{folder} is not W8A8. Run `longcat-ascend quantize` and serve its output.")
     os.environ.update(engine.environment())
     device_bytes = _device_bytes() if is_planned else None
-    return settled(MemoryBudget(config, engine, device_bytes)).engine if device_bytes else engine
+    if not device_bytes:
+        return engine
+    return settled(MemoryBudget(config, engine, device_bytes), given_settings(arguments)).engine
 
 
 def _preflight(folder: str, flags: list[str], devices: int, engine: EngineSpec) -> None:
-    layout = ["-tp", str(engine.tensor_parallel_size), "-dp", str(engine.data_parallel_size)]
-    layout += ["--enable-expert-parallel"] * engine.enable_expert_parallel
-    layout += ["--max-model-len", str(engine.max_model_len)] if engine.max_model_len else []
+    layout, _ = split_flags(["-dp", "1", *engine.vllm_flags()])  # what was chosen for the user, too
     if subprocess.call(["longcat-ascend", "doctor", folder, "--devices", str(devices), *flags, *layout]):
         raise UserError("The preflight failed. Follow the fixes above, or set LONGCAT_PREFLIGHT=off to start anyway.")
 

@@ -60,7 +60,7 @@ def test_cann_then_the_preflight_then_vllm_in_its_place(enter, model):
     status, output = enter(under_compose(model, FLAGS="""--seed 1\n  --x '{"a": "b c"}'"""))
     doctor, vllm, process, *variables = output.splitlines()
     assert (status, process) == (0, "same process: 1")
-    assert doctor == f"longcat-ascend doctor {model} --devices 8 -tp 8 -dp 1"
+    assert doctor.startswith(f"longcat-ascend doctor {model} --devices 8 -dp 1 --tensor-parallel-size 8 ")
     assert vllm.endswith(' --seed 1 --x {"a": "b c"} ')
     assert KEY not in vllm
     assert "SOURCED= ascend-toolkit cann-9.2.1 nnal" in variables
@@ -73,6 +73,7 @@ def test_cann_then_the_preflight_then_vllm_in_its_place(enter, model):
         ("A2", 8, "-dcp 8 --kv-offloading-size 100"),
         ("A2-32GB", 8, "--no-mtp --ngram-tables host --kv-cache-dtype int8"),
         ("A3", 16, ""),
+        ("A2-32GB", 8, "--gpu-memory-utilization 0.9"),
     ],
 )
 def test_compose_and_helm_start_what_plan_prints(enter, model, capsys, chip, devices, flags):
