@@ -13,6 +13,7 @@ COMMANDS = {
     "plan": "say whether the model fits, and how to start it",
     "doctor": "check this machine before serving",
     "check": "compare the NPU's results with the CPU reference",
+    "report": "check and time this machine, and write one archive for a bug report",
     "quantize": "write a W8A8 checkpoint",
     "bench": "count and model a step's cost, or time the reference",
     "emulate": "run a command on emulated NPUs",

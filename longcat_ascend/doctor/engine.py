@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
+from unittest.mock import patch
 
 from longcat_ascend.doctor.diagnosis import Diagnosis, Status
 from longcat_ascend.errors import UserError
@@ -52,8 +53,8 @@ def _open(folder: str) -> "Checkpoint":
     if not Path(folder).is_dir():  # a hub name would start a 129 GiB download
         raise UserError(f"{folder} is not a folder. Give the one that holds config.json; in a container, mount it.")
     # Reading headers needs no device, and `import torch` would otherwise die of a broken torch_npu.
-    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
-    from longcat_ascend.checkpoint.reader import Checkpoint
+    with patch.dict(os.environ, TORCH_DEVICE_BACKEND_AUTOLOAD="0"):  # child processes do need it
+        from longcat_ascend.checkpoint.reader import Checkpoint
 
     return Checkpoint.open(folder)
 

@@ -9,7 +9,6 @@ import torch
 from longcat_ascend.emulator import cores, formats, lifetimes, native, ordering, streams, trace
 
 Named = list[tuple[str, torch.Tensor]]
-_TRACED_VALUES = 1024
 
 
 @dataclass
@@ -62,12 +61,4 @@ def host_argument(kernel: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _describe(tensors: Named) -> tuple[trace.Operand, ...]:
-    return tuple(
-        trace.Operand(name, tuple(t.shape), t.dtype, t.is_contiguous(), formats.get_format(t), _short_integers(t))
-        for name, t in tensors
-    )
-
-
-def _short_integers(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    is_short = tensor.dtype in (torch.int32, torch.int64) and tensor.dim() == 1 and len(tensor) <= _TRACED_VALUES
-    return tuple(tensor.tolist()) if is_short else None
+    return tuple(trace.Operand.of(name, tensor, formats.get_format(tensor)) for name, tensor in tensors)

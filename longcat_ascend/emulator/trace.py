@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 Kind = Literal["kernel", "collective", "replay", "record", "wait", "sync"]
+_TRACED_VALUES = 1024
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,12 @@ class Operand:
     contiguous: bool
     format: int  # formats.ND or formats.FRACTAL_NZ
     values: tuple[int, ...] | None = None  # of a short integer input, such as sequence lengths
+
+    @classmethod
+    def of(cls, name: str, tensor: torch.Tensor, format: int) -> "Operand":
+        is_short = tensor.dtype in (torch.int32, torch.int64) and tensor.dim() == 1 and len(tensor) <= _TRACED_VALUES
+        values = tuple(tensor.tolist()) if is_short else None
+        return cls(name, tuple(tensor.shape), tensor.dtype, tensor.is_contiguous(), format, values)
 
 
 @dataclass(frozen=True)

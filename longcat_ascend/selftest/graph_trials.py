@@ -23,17 +23,22 @@ Result = TypeVar("Result")
 _REPLAYS = 4  # a race between streams or ranks need not show in the first
 
 
-def replayed(work: Callable[[], Result], before_replay: Callable[[], object] = lambda: None) -> Result:
-    """The result of `work` from a graph. As in vLLM, it first runs eagerly, which loads its kernels."""
-    work()
+def captured(work: Callable[[], Result]) -> tuple[Any, Result]:
+    """A graph of `work`, and the result that its replays fill."""
     graph, stream = torch_npu.npu.NPUGraph(), torch_npu.npu.Stream()
     torch_npu.npu.synchronize()
     with torch_npu.npu.stream(stream):  # torch_npu.npu.graph would first collect garbage, which is slow
         graph.capture_begin()
         try:
-            result = work()
+            return graph, work()
         finally:
             graph.capture_end()
+
+
+def replayed(work: Callable[[], Result], before_replay: Callable[[], object] = lambda: None) -> Result:
+    """The result of `work` from a graph. As in vLLM, it first runs eagerly, which loads its kernels."""
+    work()
+    graph, result = captured(work)
     for _ in range(_REPLAYS):
         before_replay()
         graph.replay()
