@@ -59,7 +59,8 @@ def stored_in_int8(folder: Path, config: LongcatConfig, tensors: Collection[str]
     """By the checkpoint's own description. `tensors` are the stored ones' names, if they are known."""
     if (folder / DESCRIPTION_FILE).exists():
         return modelslim.int8_modules(folder / DESCRIPTION_FILE, config)
-    settings = compressed_tensors.settings_of(read_json(folder / CONFIG_FILE))
+    file = folder / CONFIG_FILE  # with vLLM's --hf-config-path, the folder may have none
+    settings = compressed_tensors.settings_of(read_json(file)) if file.exists() else None
     if not settings:
         return frozenset()
     if tensors is None:
