@@ -98,6 +98,15 @@ def test_sharp_attention_is_int8_only_on_request(clean, tmp_path, choice, floats
     assert sorted(group.rpartition(".")[2] for group in kept) == sorted(f"{name}_proj" for name in floats * 5)
 
 
+@pytest.mark.full
+def test_sharp_attention_costs_less_than_half_of_what_rounding_does(clean, tmp_path):
+    source = plant(clean("small")[0], tmp_path / "sharp", outliers.sharp_attention)
+    rounded = error(source, only_rounded(source, tmp_path / "rounded"))
+    calibrated = error(source, quantize(source, tmp_path / "w8a8"))
+    print(f"\nsmall, sharp_attention: {rounded:.4f} -> {calibrated:.4f}")
+    assert calibrated < rounded / 2
+
+
 def test_an_expert_that_no_token_chooses_is_smoothed_too(clean, tmp_path):
     source = plant(clean("quick")[0], tmp_path / "outliers", outliers.up_rows)
     put_tensor(source, "model.layers.0.mlp.router.e_score_correction_bias", -9.0 * (torch.arange(24) == 3))

@@ -95,10 +95,10 @@ def test_the_toys_answers_are_unchanged(served, combination):
 
 @full
 @pytest.mark.parametrize("combination", COMBINATIONS[1:], ids=name)
-def test_the_error_is_at_most_four_times_bfloat16s(served, combination):
+def test_the_error_is_at_most_three_times_bfloat16s(served, combination):
     error, plain = served(combination).error, served(PLAIN).error
     print(f"\n{name(combination)}: {error:.4f}, {error / plain:.2f} times bfloat16's {plain:.4f}")
-    assert error <= 4 * plain
+    assert error <= 3 * plain
 
 
 @full
