@@ -1,6 +1,6 @@
 """With an API key set, every route needs it, bar two that only report. vLLM's own check guards a few prefixes."""
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm import envs
@@ -19,15 +19,21 @@ def _needs_key(scope: Scope) -> bool:
 
 
 class RequireKey:
-    """For `vllm serve --middleware`. It takes the same keys as vLLM: `--api-key`, or else `VLLM_API_KEY`."""
+    """Takes the same keys as vLLM (`--api-key`, or else `VLLM_API_KEY`), in OpenAI's header or in Anthropic's."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         respond = self.app
-        if _needs_key(scope):
-            keys = [key for key in scope["app"].state.args.api_key or [envs.VLLM_API_KEY] if key]
-            if keys and not AuthenticationMiddleware(self.app, keys).verify_token(Headers(scope=scope)):
-                respond = JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
+        if _needs_key(scope) and not self._has_key(scope):
+            respond = JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
         await respond(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        keys = [key for key in scope["app"].state.args.api_key or [envs.VLLM_API_KEY] if key]
+        is_right, headers = AuthenticationMiddleware(self.app, keys).verify_token, MutableHeaders(scope=scope)
+        if not keys or is_right(headers):
+            return True
+        headers["authorization"] = f"Bearer {headers.get('x-api-key', '')}"  # where vLLM's check, which is next, looks
+        return is_right(headers)

@@ -13,6 +13,7 @@ from vllm.transformers_utils.model_arch_config_convertor import LongCatFlashMode
 from longcat_ascend import versions
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.patches import exit_status, indexer_dtype
+from longcat_ascend.serving.chat.defaults import default_to_chat
 from longcat_ascend.serving.graphs import default_to_graphs
 from longcat_ascend.serving.hf_config import overridden_config
 from longcat_ascend.serving.kv_connectors import set_up_connector
@@ -57,6 +58,7 @@ class StartupHook(VerifyAndUpdateConfig):
         exit_status.apply()
         default_to_graphs(vllm_config)
         default_expansion_mode(engine, os.environ)
+        default_to_chat(vllm_config)
 
 
 def open_checkpoint(model_config: ModelConfig, download_dir: str | None) -> Checkpoint:

@@ -1,11 +1,12 @@
-"""The `vllm serve` flags that every deployment uses and that `plan` prints."""
+"""The names under which vLLM knows our chat parts. All are on by default."""
 
 TOOL_PARSER = "longcat_xml"
 REASONING_PARSER = "longcat"
+TOKENIZER_MODE = "longcat"
+KEY_CHECK = "longcat_ascend.serving.auth.RequireKey"
 
 SERVE_FLAGS = (
     *("--enable-auto-tool-choice", "--tool-call-parser", TOOL_PARSER),
     *("--reasoning-parser", REASONING_PARSER),
-    # vLLM's own key check leaves routes such as /invocations open. With no key set, this does nothing.
-    *("--middleware", "longcat_ascend.serving.auth.RequireKey"),
+    *("--middleware", KEY_CHECK),
 )

@@ -35,7 +35,7 @@ def toy_checkpoint() -> Path:
 
 
 def write_toy(folder: Path) -> None:
-    synthetic.write_random(folder, "small", _SEED)
+    synthetic.write_random(folder, "small", _SEED, longcat_ascend_toy=True)  # `check` expects no real text of it
     for shard in folder.glob("*.safetensors"):
         _sharpen_routers(shard)
     model = load_reference(folder)

@@ -4,14 +4,17 @@ import json
 import re
 import subprocess
 import sys
+from typing import Annotated
 
 import openai
+import pydantic
 import pytest
 import requests
 
 from longcat_ascend.host.local_server import session
 from longcat_ascend.toy import CONVERSATIONS, toy_checkpoint
 from tests.deploy.containers import KEY, compose_config, compose_server
+from tests.serving.chat.clients import APIS, Reply, ask, tool_loop
 
 TOY = {conversation.name: conversation for conversation in CONVERSATIONS}
 CALLS = [("get_forecast", {"city": "北京", "days": 3}), ("book_table", {"place": "小猫饭店", "guests": 2})]
@@ -92,19 +95,36 @@ def test_required_with_one_call_only(server):
 
 @both_ways
 def test_a_named_strict_tool_is_called_though_the_model_would_rather_talk(server, stream):
-    schema = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+    class Lamp(pydantic.BaseModel):
+        room: Annotated[str, pydantic.Field(min_length=2, max_length=3)]
+
+    schema = {"$ref": "#/$defs/Lamp", "$defs": {"Lamp": Lamp.model_json_schema()}}
     tools = [{"type": "function", "function": {"name": "lamp", "parameters": schema, "strict": True}}]
     named = {"type": "function", "function": {"name": "lamp"}}
-    _, content, calls, _ = chat(server, "introduction", stream, tools=tools, tool_choice=named)
-    assert content == ""
-    assert calls in ([("lamp", {"on": True})], [("lamp", {"on": False})])
+    _, content, calls, _ = chat(server, "introduction", stream, tools=tools, tool_choice=named, max_tokens=200)
+    [(name, arguments)] = calls
+    assert (content, name) == ("", "lamp")
+    Lamp.model_validate(arguments, strict=True)
 
 
-def test_a_tools_result_can_be_sent_back(server):
-    call = {"id": "1", "type": "function", "function": {"name": "get_forecast", "arguments": '{"days": 3}'}}
-    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "Sun."}]
-    reply = create(server, "tool_calls", messages=TOY["tool_calls"].messages + turns, max_tokens=1)
-    assert reply.usage.completion_tokens == 1
+@both_ways
+@pytest.mark.parametrize("api", APIS)
+def test_an_agents_tool_loop_hits_the_cache_on_every_later_turn(server, api, stream):
+    _, *later = tool_loop(api, server.url, KEY, stream)
+    assert min(later) >= 128
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_the_thinking_switch(server, api):
+    thought, answer = TOY["thinking"].answer.split("\n</longcat_think>\n")
+    assert ask(api, server.url, KEY, TOY["thinking"].messages, thinking={"type": "enabled"}) == Reply(thought, answer)
+
+
+def test_a_budget_ends_the_thought(server):
+    thinking = {"type": "enabled", "budget_tokens": 4}
+    reply = ask("chat", server.url, KEY, TOY["thinking"].messages, max_tokens=10, thinking=thinking)
+    assert TOY["thinking"].answer.startswith(reply.reasoning)
+    assert 0 < len(reply.reasoning) < len("A cat has four legs")
 
 
 @pytest.mark.parametrize("name", ["introduction", "thinking"])

@@ -33,6 +33,13 @@ def test_whatever_is_not_listed_needs_the_key(method, path):
     assert status(method, path, authorization="Bearer right") == 200
 
 
+def test_anthropics_header_carries_the_key_too():
+    assert status("POST", "/x", **{"x-api-key": "right"}) == 200
+    assert status("POST", "/x", **{"x-api-key": "right"}, authorization="Bearer wrong") == 200
+    assert status("POST", "/x", **{"x-api-key": "wrong"}, authorization="Bearer right") == 200
+    assert status("POST", "/x", **{"x-api-key": "wrong"}) == status("POST", "/x", **{"x-api-key": ""}) == 401
+
+
 def test_probes_metrics_and_preflights_need_none():
     preflight = {"origin": "http://app.test", "access-control-request-method": "POST"}
     assert status("GET", "/health") == status("GET", "/metrics") == status("OPTIONS", "/v1/x", **preflight) == 200

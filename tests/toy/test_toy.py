@@ -1,5 +1,6 @@
 import itertools
 
+import jinja2
 import pytest
 import torch
 from hypothesis import given, settings
@@ -43,7 +44,7 @@ def test_the_template_renders_calls_and_their_results(tokenizer):
         {"role": "user", "content": "Hi"},
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "name": "f", "content": "sun"},
-        {"role": "tool", "content": "rain"},
+        {"role": "tool", "name": "", "content": "rain"},
     ]
     assert tokenizer.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=False, enable_thinking=False
@@ -62,6 +63,14 @@ def test_each_turn_of_the_tool_loop_extends_the_last_and_fills_two_pages(example
     assert len(turns[0][0]) > 2 * 128
     for (prompt, answer), (later_prompt, _) in itertools.pairwise(turns):
         assert later_prompt[: len(prompt + answer)] == prompt + answer
+
+
+@pytest.mark.parametrize("field", ["description", "parameters"])
+def test_like_the_real_template_it_fails_on_a_tool_that_lacks_a_field(tokenizer, field):
+    whole = {"name": "f", "description": "", "parameters": {}}
+    for function in (whole | {field: None}, {key: whole[key] for key in whole if key != field}):
+        with pytest.raises((TypeError, jinja2.UndefinedError)):
+            tokenizer.apply_chat_template(CONVERSATIONS[0].messages, tools=[{"function": function}], tokenize=False)
 
 
 def test_markers_are_single_tokens(tokenizer):

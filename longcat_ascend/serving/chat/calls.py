@@ -3,6 +3,9 @@
     CALL name, then for each argument KEY key KEY_END VALUE value VALUE_END, then CALL_END
 
 Values are not escaped, so VALUE_END closes one only if KEY or CALL_END comes next.
+
+vLLM's parser engine lends its lexer. Its state machine cannot do this job: it sends a call's name before the call is
+whole, so it cannot give a cut-off call back as text, and it ends a call at any CALL_END, even inside a value.
 """
 
 import re
@@ -26,6 +29,7 @@ _NAME = re.compile(r'[^\s<>{}"]+')
 class Call:
     name: str
     arguments: dict[str, str]
+    text: str  # as it was written, with its markers
 
 
 class CallReader:
@@ -34,9 +38,6 @@ class CallReader:
     def __init__(self) -> None:
         self._splitter = Splitter(*_MARKERS)
         self._fields: list[list[str]] = []  # of the open call: each is a marker and the pieces after it
-        self._blanks: list[str] = []  # white space that is only layout if no text joins it
-        self._in_text = False
-        self._found_call = False
         self._out: list[str | Call] = []
 
     def feed(self, text: str, last: bool) -> list[str | Call]:
@@ -44,8 +45,6 @@ class CallReader:
             self._read(piece)
         if last:
             self._give_up_call()
-            if not self._found_call:
-                self._out += self._blanks
         out, self._out = self._out, []
         return out
 
@@ -54,7 +53,7 @@ class CallReader:
             if piece == CALL:
                 self._fields.append([CALL])
             else:
-                self._give_text(piece)
+                self._out.append(piece)
             return
         state = self._fields[-1][0]
         if piece in _MAY_FOLLOW[state]:
@@ -79,16 +78,37 @@ class CallReader:
         if not _NAME.fullmatch(name) or not all(keys) or len(set(keys)) < len(keys):
             self._give_up_call()
             return
-        self._out.append(Call(name, dict(zip(keys, texts(VALUE), strict=True))))
-        self._fields, self._blanks, self._in_text, self._found_call = [], [], False, True
+        self._out.append(Call(name, dict(zip(keys, texts(VALUE), strict=True)), self._take_text()))
 
     def _give_up_call(self) -> None:
         if self._fields:
-            self._give_text("".join(piece for field in self._fields for piece in field))
-            self._fields = []
+            self._out.append(self._take_text())
 
-    def _give_text(self, text: str) -> None:
-        self._blanks.append(text)
-        if self._in_text or not text.isspace():
-            self._out += self._blanks
-            self._blanks, self._in_text = [], True
+    def _take_text(self) -> str:
+        fields, self._fields = self._fields, []
+        return "".join(piece for field in fields for piece in field)
+
+
+class AnswerReader:
+    """As CallReader, but drops white space that only lays out calls."""
+
+    def __init__(self) -> None:
+        self._reader = CallReader()
+        self._blanks: list[str] = []  # layout, unless text joins them
+        self._in_text = self._found_call = False
+
+    def feed(self, text: str, last: bool) -> list[str | Call]:
+        out: list[str | Call] = []
+        for item in self._reader.feed(text, last):
+            if isinstance(item, Call):
+                out.append(item)
+                self._blanks, self._in_text, self._found_call = [], False, True
+            elif self._in_text or not item.isspace():
+                out += [*self._blanks, item]
+                self._blanks, self._in_text = [], True
+            else:
+                self._blanks.append(item)
+        if last and not self._found_call:
+            out += self._blanks
+            self._blanks = []
+        return out

@@ -10,30 +10,12 @@ from vllm.entrypoints.generate.base.protocol import DeltaMessage
 from vllm.logger import init_logger
 from vllm.reasoning import ReasoningParser
 
-from longcat_ascend.serving.chat.markers import ASSISTANT, THINK, THINK_END, Splitter
+from longcat_ascend.serving.chat.grammar import request_allows
+from longcat_ascend.serving.chat.markers import ASSISTANT, THINK, THINK_END
+from longcat_ascend.serving.chat.thoughts import ThoughtReader
+from longcat_ascend.serving.chat.tool_parser import LongcatToolParser, may_call
 
 logger = init_logger(f"vllm.{__name__}")
-_ENDS = (f"\n{THINK_END}", THINK_END)  # a line break on either side of the marker is layout
-
-
-class _ThoughtReader:
-    def __init__(self, thinking: bool) -> None:
-        self._splitter = Splitter(*_ENDS)
-        self._thinking = thinking
-        self.answering = not thinking
-
-    def feed(self, text: str, last: bool) -> tuple[str | None, str | None]:
-        """The reasoning and the answer in this chunk."""
-        thought, answer = [], []
-        for piece in self._splitter.feed(text, last):
-            if not self._thinking:
-                answer.append(piece if self.answering else piece.removeprefix("\n"))
-                self.answering = True
-            elif piece in _ENDS:
-                self._thinking = False
-            else:
-                thought.append(piece)
-        return "".join(thought) or None, "".join(answer) or None
 
 
 class LongcatReasoningParser(ReasoningParser):
@@ -47,15 +29,17 @@ class LongcatReasoningParser(ReasoningParser):
         if self._start is None or self._end is None:
             logger.warning_once("The tokenizer lacks %s or %s: reasoning stays in the content.", THINK, THINK_END)
             self._start = None
+        self._request: Any = None
         # Stands until vLLM shows us the prompt.
         self._begin(thinking=bool((kwargs.get("chat_template_kwargs") or {}).get("enable_thinking")))
 
-    def _begin(self, thinking: bool) -> None:
-        self._asked_to_think = thinking
-        self._reader = _ThoughtReader(thinking)
+    def _begin(self, thinking: bool, at_marker: bool = False) -> None:
+        self._asked_to_think, self._at_marker = thinking, at_marker
+        self._reader = ThoughtReader(thinking, at_marker)
 
     def set_prompt_token_ids(self, prompt_token_ids: Sequence[int]) -> None:
-        self._begin(thinking=not self.is_reasoning_end(prompt_token_ids))
+        thinking = not self.is_reasoning_end(prompt_token_ids)
+        self._begin(thinking, at_marker=thinking and prompt_token_ids[-1] == self._start)
 
     def adjust_request(self, request: Any) -> Any:
         if self._asked_to_think:
@@ -83,7 +67,9 @@ class LongcatReasoningParser(ReasoningParser):
         return input_ids[input_ids.index(self._end) + 1 :] if self._end in input_ids else input_ids
 
     def extract_reasoning(self, model_output: str, request: Any) -> tuple[str | None, str | None]:
-        return _ThoughtReader(self._asked_to_think).feed(model_output, last=True)
+        reader = ThoughtReader(self._asked_to_think, self._at_marker)
+        thought, answer, calls = reader.finish(model_output, lambda calls: _may_end_with(calls, request))
+        return thought or None, answer + calls or None
 
     def extract_reasoning_streaming(
         self,
@@ -94,11 +80,25 @@ class LongcatReasoningParser(ReasoningParser):
         current_token_ids: Sequence[int],
         delta_token_ids: Sequence[int],
     ) -> DeltaMessage | None:
-        return self._delta(delta_text, last=False)
+        return _delta(*self._reader.feed(delta_text))
+
+    def get_streaming_fallback_content(self, _text: str, request: Any) -> None:
+        """If a stream ends with no answer, vLLM calls this before `finish_streaming`, which gets no request."""
+        self._request = request
 
     def finish_streaming(self) -> DeltaMessage | None:
-        return self._delta("", last=True)
+        thought, answer, calls = self._reader.finish("", lambda calls: _may_end_with(calls, self._request))
+        if not calls:
+            return _delta(thought, answer)
+        tool_parser = LongcatToolParser(self.model_tokenizer)  # vLLM's own is not fed once the stream has ended
+        delta = tool_parser.extract_tool_calls_streaming("", calls, calls, [], [], [], self._request)
+        return delta and delta.model_copy(update={"reasoning": thought or None})
 
-    def _delta(self, text: str, last: bool) -> DeltaMessage | None:
-        thought, answer = self._reader.feed(text, last)
-        return DeltaMessage(reasoning=thought, content=answer) if thought or answer else None
+
+def _may_end_with(calls: str, request: Any) -> bool:
+    """No grammar binds a thought, so calls written there are held to the request's grammar afterwards."""
+    return may_call(request) and request_allows(request, calls.rstrip())
+
+
+def _delta(thought: str, answer: str) -> DeltaMessage | None:
+    return DeltaMessage(reasoning=thought or None, content=answer or None) if thought or answer else None

@@ -1,6 +1,5 @@
 """vLLM's tool parser for this model. vLLM's own `longcat` parser reads the JSON calls of LongCat-Flash-Chat."""
 
-import contextlib
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -14,30 +13,21 @@ from vllm.entrypoints.generate.base.protocol import (
     ToolCall,
 )
 from vllm.tool_parsers import ToolParser
-from vllm.tool_parsers.schema_types import convert_value, parameter_types
 from vllm.tool_parsers.structural_tag_registry import register_vllm_structural_tag
-from vllm.tool_parsers.utils import get_function_tools, safe_literal_eval
+from vllm.tool_parsers.utils import get_function_tools
 
-from longcat_ascend.serving.chat.calls import Call, CallReader
+from longcat_ascend.serving.chat.calls import AnswerReader, Call
 from longcat_ascend.serving.chat.grammar import call_grammar
+from longcat_ascend.serving.chat.values import typed_arguments
 from longcat_ascend.spec.serve_flags import TOOL_PARSER
 
 register_vllm_structural_tag(TOOL_PARSER)(call_grammar)
 
 
-def _decode(text: str) -> Any:
-    """JSON, else a Python literal, else the text itself."""
-    for parse in (json.loads, safe_literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = parse(text.strip())
-            json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # rules out sets, NaN and lone surrogates
-            return value
-    return text
-
-
 def _typed(call: Call, tools: Any) -> ToolCall:
-    listed, others = parameter_types(get_function_tools(tools or [])).get(call.name, ({}, None))
-    arguments = {key: convert_value(text, listed.get(key, others), _decode) for key, text in call.arguments.items()}
+    functions = (getattr(tool, "function", tool) for tool in get_function_tools(tools or []))
+    function = next((function for function in functions if function.name == call.name), None)
+    arguments = typed_arguments(call, function and function.parameters, strict=bool(function and function.strict))
     return ToolCall(function=FunctionCall(name=call.name, arguments=json.dumps(arguments, ensure_ascii=False)))
 
 
@@ -53,16 +43,16 @@ class LongcatToolParser(ToolParser):
 
     def __init__(self, tokenizer: Any, tools: Any = None) -> None:
         super().__init__(tokenizer, tools)
-        self._reader = CallReader()
+        self._reader = AnswerReader()
         self._calls_streamed = 0
 
     def adjust_request(self, request: Any) -> Any:
-        if _may_call(request):
+        if may_call(request):
             request.skip_special_tokens = False  # the markers may be special tokens
         return super().adjust_request(request)
 
     def extract_tool_calls(self, model_output: str, request: Any) -> ExtractedToolCallInformation:
-        items = CallReader().feed(model_output, last=True) if _may_call(request) else [model_output]
+        items = AnswerReader().feed(model_output, last=True) if may_call(request) else [model_output]
         text, calls = _text_and_calls(items, request.tools)
         return ExtractedToolCallInformation(tools_called=bool(calls), tool_calls=calls, content=text)
 
@@ -76,7 +66,7 @@ class LongcatToolParser(ToolParser):
         delta_token_ids: Sequence[int],
         request: Any,
     ) -> DeltaMessage | None:
-        items = self._reader.feed(delta_text, last=False) if _may_call(request) else [delta_text]
+        items = self._reader.feed(delta_text, last=False) if may_call(request) else [delta_text]
         return self._delta(items, request.tools)
 
     def finish_streaming(self) -> DeltaMessage | None:
@@ -99,5 +89,5 @@ class LongcatToolParser(ToolParser):
         return DeltaMessage(content=text, tool_calls=deltas)
 
 
-def _may_call(request: Any) -> bool:
+def may_call(request: Any) -> bool:
     return bool(request.tools) and request.tool_choice != "none"

@@ -23,9 +23,11 @@ from longcat_ascend.serving.chat.markers import (
     VALUE_END,
 )
 from longcat_ascend.spec.serve_flags import REASONING_PARSER, TOOL_PARSER
+from tests.serving.chat.syntax import written
 
 VOCABULARY = {ASSISTANT: 71, THINK: 5, THINK_END: 900}
 PLAIN, THINKING, NOT_THINKING = [1, 71], [1, 71, 5, 3], [1, 71, 5, 3, 900, 3]
+AT_MARKER = [1, 71, 5]
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -58,11 +60,6 @@ def new_request(strict=None, **fields):
         {"type": "function", "function": {"name": "stop"}},
     ]
     return ChatCompletionRequest(messages=[{"role": "user", "content": "hi"}], tools=tools, **fields)
-
-
-def written(name, **arguments):
-    lines = "".join(f"{KEY}{key}{KEY_END}\n{VALUE}{value}{VALUE_END}\n" for key, value in arguments.items())
-    return f"{CALL}{name}\n{lines}{CALL_END}\n"
 
 
 def whole(text, prompt=PLAIN, **fields):
@@ -118,7 +115,7 @@ cut_points = st.lists(st.integers(0, 999), max_size=30)
 
 
 @seeded
-@given(soup.map("".join), cut_points, st.sampled_from([PLAIN, THINKING]), st.sampled_from(["auto", "none"]))
+@given(soup.map("".join), cut_points, st.sampled_from([PLAIN, THINKING, AT_MARKER]), st.sampled_from(["auto", "none"]))
 def test_streaming_equals_whole_wherever_it_is_cut(text, cuts, prompt, choice):
     assert streamed(text, cuts, prompt, tool_choice=choice) == parsed(text, prompt, tool_choice=choice)
 
@@ -148,6 +145,19 @@ def test_string_values_survive(values, cuts):
         ("count", " 42\n", 42),
         ("count", "many", "many"),
         ("count", "NaN", "NaN"),
+        ("count", "1,000", "1,000"),
+        ("count", "3.0", 3),
+        ("count", "3.5", "3.5"),
+        ("count", "true", "true"),
+        ("count", '"3"', '"3"'),
+        pytest.param("count", "9" * 400, 10**400 - 1, id="400 digits"),
+        pytest.param("count", "9" * 400 + "+1j", "9" * 400 + "+1j", id="400 digits, complex"),
+        pytest.param("count", "9" * 5000, "9" * 5000, id="5000 digits"),
+        ("count", "+1j", "+1j"),
+        ("dry", "1", "1"),
+        ("items", "1,000", "1,000"),
+        ("items", "('fast',)", ["fast"]),
+        ("unlisted", "1,000", "1,000"),
         ("count", "1e999", "1e999"),
         ("dry", "false", False),
         ("dry", "True", True),
@@ -205,6 +215,33 @@ def test_only_an_open_thought_in_the_last_turn_starts_reasoning(prompt):
 
 def test_cut_off_reasoning_is_kept():
     assert parsed("Hmm\n</longcat_th", THINKING) == ("Hmm\n</longcat_th", "", [])
+
+
+@pytest.mark.parametrize("ending", ["", THINK_END, f"\n{THINK_END}\n\n"])
+def test_calls_with_which_a_thought_ends_the_reply_are_calls(ending):
+    calls = written("run", code="12") + written("stop")
+    assert parsed(f"Go. {calls}{ending}", THINKING) == ("Go. ", "", [("run", {"code": "12"}), ("stop", {})])
+
+
+def test_any_other_call_in_a_thought_is_a_draft():
+    draft = written("stop").rstrip()
+    assert parsed(f"{draft} No.", THINKING) == (f"{draft} No.", "", [])
+    assert parsed(f"{draft}{THINK_END}\nNo.", THINKING) == (draft, "No.", [])
+    assert parsed(f"{draft}{THINK_END}\n{written('run')}", THINKING) == (draft, "", [("run", {})])
+    assert parsed(draft, THINKING, tool_choice="none") == (draft, "", [])
+    assert parsed(draft[:-1], THINKING) == (draft[:-1], "", [])
+
+
+def test_a_call_in_a_thought_cannot_evade_the_grammar():
+    parser, wrong = new_parser(), written("run", code="x", count="many")
+    parser.set_prompt_token_ids(THINKING)
+    request = parser.adjust_request(new_request(strict=True))
+    thought, _, calls = parser.parse(wrong, request, enable_auto_tools=True)
+    assert (thought, calls or []) == (wrong, [])
+
+
+def test_the_line_break_after_a_prompt_that_ends_at_the_marker_is_layout():
+    assert parsed(f"\n\nHm.\n{THINK_END}\nYes.", AT_MARKER) == ("\nHm.", "Yes.", [])
 
 
 def allows(text, **fields):

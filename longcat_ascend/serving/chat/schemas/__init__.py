@@ -1,0 +1,1 @@
+"""A tool's JSON Schema: what it means, and the grammar that enforces it."""
