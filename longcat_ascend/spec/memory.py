@@ -13,7 +13,7 @@ from longcat_ascend.checkpoint.weight_format import WeightFormat
 from longcat_ascend.spec.chips import GIB
 from longcat_ascend.spec.engine import EngineSpec
 from longcat_ascend.spec.kernel_options import KernelOptions, choice
-from longcat_ascend.spec.limits import PAGE, int8_kv_row_bytes
+from longcat_ascend.spec.limits import EXPERT_TOKENS_AT_ONCE, PAGE, int8_kv_row_bytes
 
 USEFUL_CONTEXT = 262_144
 TABLES = "n-gram tables"
@@ -81,13 +81,32 @@ class MemoryBudget:
         return dict(parts)
 
     def activations(self) -> int:
-        """The peak of vLLM's measuring run: a full step through the experts, or sampling for every request."""
+        """The peak of vLLM's measuring run: a full step's experts or attention, or sampling for every request."""
         config, engine, row = self.config, self.engine, self.config.hidden_size * self._float_bytes
-        choice = row + 2 * config.expert_ffn_hidden_size * self._float_bytes
-        experts = min(engine.max_tokens, 8192) * config.moe_topk * choice + engine.max_tokens * 3 * row
+        ranks = engine.tensor_parallel_size
+        own_rows = math.ceil(engine.chunk / ranks) if self.splits_tokens else engine.chunk
+        selection = own_rows * config.index_topk * 8 + engine.max_num_seqs * self._max_model_len // 4
+        in_a_layer = max(self._experts_peak() + own_rows * 5 * row, self._attention_peak() + own_rows * 8 * row)
         sampler = min(engine.max_num_seqs, engine.chunk) * config.vocab_size * _SAMPLER_BYTES_PER_LOGIT
         lookback = self._max_model_len * config.oe_neighbor_num * 16  # made in that run
-        return max(experts, sampler + engine.chunk * row) + lookback
+        return max(in_a_layer + selection, sampler + engine.chunk * row) + lookback
+
+    def _experts_peak(self) -> int:
+        """Each choice has a row before and after a projection. With several ranks, all tokens are gathered too."""
+        config, engine, row = self.config, self.engine, self.config.hidden_size * self._float_bytes
+        is_int8 = engine.weight_format.is_int8("model.layers.0.mlp.experts.0.gate_proj")
+        choice = row + config.expert_ffn_hidden_size * (1 if is_int8 else 2 * self._float_bytes)
+        gathered = engine.max_tokens * row * (1 + 2 * (engine.max_tokens > EXPERT_TOKENS_AT_ONCE)) * (engine.ranks > 1)
+        return min(engine.max_tokens, EXPERT_TOKENS_AT_ONCE) * config.moe_topk * choice + gathered
+
+    def _attention_peak(self) -> int:
+        """A head's query and result, in their wide and narrow forms; for a sharded KV cache, the others' parts too."""
+        config, engine = self.config, self.engine
+        widths = 2 * (config.kv_lora_rank + config.qk_nope_head_dim) + config.qk_rope_head_dim
+        own = engine.chunk * config.num_attention_heads // engine.tensor_parallel_size * widths * self._float_bytes
+        if engine.decode_context_parallel_size == 1:
+            return own
+        return own + engine.chunk * config.num_attention_heads * 1700 * self._float_bytes
 
     def runtime(self) -> int:
         return int(self.device_bytes * _RUNTIME_SHARE)
