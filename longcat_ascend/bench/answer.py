@@ -32,7 +32,6 @@ def answer(ours: Profile) -> dict[str, Any]:
         **asdict(summary.counts(last.ops)),
         "parts": [*map(asdict, summary.rows(ours.steps, summary.part))],
         "ops": [*map(asdict, summary.rows(ours.steps, lambda op: f"{summary.part(op)}: {op.name}"))],
-        "published": published.comparisons(),
     }
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from longcat_ascend.bench import answer, reference, targets, text
+from longcat_ascend.bench import answer, published, reference, targets, text
 from longcat_ascend.bench.plot import plot
 from longcat_ascend.bench.sweep import sweep
 from longcat_ascend.bench.text import Result
@@ -96,6 +96,8 @@ def _workload(arguments: argparse.Namespace) -> Result:
     if arguments.timeline:
         arguments.timeline.write_text(json.dumps(timeline(ours.steps[-1].ops)))
     result = answer.answer(ours)
+    if arguments.details or arguments.json:
+        result["published"] = published.comparisons()
     if returning:
         result["returning_ttft_ms"] = profiles[returning].ttft_from_host_cache_ms
     return result | ({"blocks": answer.blocks(ours)} if arguments.stock else {})

@@ -78,7 +78,7 @@ def test_the_answer_comes_first_in_a_few_lines(mtp):
     for result, figure in ((decode, f"{decode['tokens_per_second']:,.0f}"), (prefill, f"{prefill['ttft_ms']:,.1f}")):
         lines = text.answer(result).splitlines()
         assert figure in lines[0] and len(lines) < 10
-        assert "sparse_flash_attention" in text.details(result)
+        assert "sparse_flash_attention" in text.details(result | {"published": []})
 
 
 @pytest.mark.emulator
@@ -89,7 +89,7 @@ def test_the_command_shares_a_batch_among_data_parallel_ranks(config_file):
         assert main(["bench", "decode", str(config_file), "--json", "--timeline", str(timeline), *flags]) == 0
     result = json.loads(output.getvalue())
     assert result["tokens_per_second"] == pytest.approx(24e3 / result["modelled_ms_per_token"])
-    assert result["recipe_ms_per_step"] > 0
+    assert result["recipe_ms_per_step"] > 0 and "7.60" in text.details(result)
     launches = [
         event for event in json.loads(timeline.read_text())["traceEvents"] if event["ph"] == "X" and event["tid"]
     ]
