@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from vllm import EngineArgs, SamplingParams
-from vllm.config import CompilationConfig
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 from vllm.v1.worker.dp_utils import skip_dp_coordination
 
-from longcat_ascend.bench import stock
+from longcat_ascend.bench import graph_sizes, stock
 from longcat_ascend.bench.host_time import cpu_time_outside_the_emulator
 from longcat_ascend.bench.labels import LabellingExecutor
 from longcat_ascend.bench.tracing import Point, TracedEngine
@@ -57,7 +56,7 @@ def _start(engine: TracedEngine, points: Sequence[Point], folder: Path) -> Engin
     blocks = [point.batch * -(-(point.context + _ROOM) // block) for point in (*points, Point(1, engine.max_model_len))]
     spec = replace(engine.spec, max_model_len=engine.max_model_len, kv_offloading_size=None, kv_role=None)
     options = spec.vllm_options() | {
-        "num_gpu_blocks_override": max(blocks) + 1,
+        "num_gpu_blocks_override": 2 * max(blocks),  # with room to fill a graph
         "distributed_executor_backend": LabellingExecutor,
         "skip_tokenizer_init": True,
         "kernel_config": {"enable_jit_warmup": False},
@@ -73,22 +72,9 @@ def _start(engine: TracedEngine, points: Sequence[Point], folder: Path) -> Engin
     class Executor(LabellingExecutor):
         def load_model(self, worker: Any) -> None:
             super().load_model(worker)  # first, because the drafter validates the config again
-            _capture_only_what_runs(config.compilation_config, points, 1 + spec.draft_tokens)
+            graph_sizes.keep_only(config.compilation_config, points, spec)
 
     return EngineCore(config, Executor, collect_stats=False)
-
-
-def _capture_only_what_runs(graphs: CompilationConfig, points: Sequence[Point], decode_tokens: int) -> None:
-    """Each step still gets the graph that it would get among all of them."""
-
-    def next_larger(sizes: list[int] | None, needs: list[int]) -> list[int]:
-        return sorted({min((size for size in sizes or () if size >= need), default=0) for need in needs} - {0})
-
-    decodes = next_larger(graphs.decode_cudagraph_capture_request_sizes, [point.batch for point in points])
-    others = [point for point in points if point.prefill or point.batch > max(decodes, default=0)]
-    tokens = [point.batch * (point.prefill or decode_tokens) for point in others]
-    graphs.decode_cudagraph_capture_request_sizes = decodes
-    graphs.prefill_cudagraph_capture_token_sizes = next_larger(graphs.prefill_cudagraph_capture_token_sizes, tokens)
 
 
 def _step(core: EngineCore) -> None:
@@ -120,8 +106,9 @@ def _run(job: str, engine: TracedEngine, points: Sequence[Point], folder: Path) 
     with skip_dp_coordination():  # the other data-parallel ranks then count as having this one's load
         core = _start(engine, points, folder)
         for point in points:
-            with _running(core, point):
-                results[point] = globals()[job](core, point)
+            filled = graph_sizes.filled(core.vllm_config.compilation_config, point, engine.spec)
+            with _running(core, filled):
+                results[point] = globals()[job](core, filled)
     return results
 
 

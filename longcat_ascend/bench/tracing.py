@@ -106,7 +106,7 @@ def on_emulator(engine: TracedEngine, job: str, points: Sequence[Point]) -> Any:
     """The result of a function of `jobs`, run in a child process."""
     importlib.metadata.version("vllm")  # if it is absent, say so from here and not in the child's log
     chip = CHIPS[engine.chip]
-    roomy = 2 * max(chip.memory_bytes, engine.budget.device_bytes)  # `budget` has already said what fits
+    roomy = 3 * max(chip.memory_bytes, engine.budget.device_bytes)  # `budget` has already said what fits
     settings = Settings(chip.family, engine.spec.tensor_parallel_size, roomy, shapes_only=True)
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder, "exchange.pickle")

@@ -15,10 +15,11 @@ from longcat_ascend.spec.routing import Routing
 
 # By the number of drafts. 3.11 is the paper's mean, and the two before it are our assumptions.
 TOKENS_PER_STEP = (1, 1.85, 2.55, 3.11)
-_FEWEST_SPLIT_TOKENS = 32  # as in model/parallel.py
+FEWEST_SPLIT_TOKENS = 32  # from here on, attention gains more by a split by tokens than its further weights cost
 _RUNNER_CALLS = (20, 60)  # outside the graphs, without drafts and with them; counted by `bench`
-_EAGER_CALLS_IN_A_LAYER = 70  # likewise
+_EAGER_CALLS_IN_A_LAYER = 90  # likewise
 _LARGEST_GRAPH = 1024  # tokens
+_MOST_FETCHED_TOKENS = 262_144  # of a sharded KV cache, as in model/attention/sharded_spread.py
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class _StepEstimate:
         self.is_prefill = new > 1 + self.engine.draft_tokens
         self.keys = context - (new - 1) / 2  # that the mean query sees
         self.tp, self.hidden = self.engine.tensor_parallel_size, self.config.hidden_size
-        self.split = self.tp if self.tokens >= _FEWEST_SPLIT_TOKENS else 1
+        self.split = self.tp if self.tokens >= FEWEST_SPLIT_TOKENS else 1
         self.held = math.ceil(self.tokens / self.split)  # tokens on this rank, between the blocks
 
     def ms(self) -> float:
@@ -112,13 +113,10 @@ class _StepEstimate:
         config, sharing = self.config, self.engine.decode_context_parallel_size
         width, slots = config.kv_lora_rank + config.qk_rope_head_dim, min(self.keys, config.index_topk)
         if sharing == 1:
-            return [self._sparse_attention(self.held, slots)]
-        if self.is_prefill:  # the pages come to the queries
+            return self._read(slots)
+        if self.is_prefill and self.context <= _MOST_FETCHED_TOKENS:  # the pages come to the queries
             row = int8_kv_row_bytes(config) / 2 if self.engine.int8_kv_cache else width
-            return [
-                *self._exchange("all_gather", self.context * row, sharing),
-                self._sparse_attention(self.held, slots),
-            ]
+            return [*self._exchange("all_gather", self.context * row, sharing), *self._read(slots)]
         own_slots = min(self.keys / sharing + PAGE, slots - config.index_local_tokens * (1 - 1 / sharing))
         queries = self.tokens * config.num_attention_heads * width
         return [
@@ -127,6 +125,15 @@ class _StepEstimate:
             *self._exchange("all_to_all", 2 * queries, sharing),
             *[self._vector(self.tokens, queries / self.tokens)] * 2,
         ]
+
+    def _read(self, slots: float) -> list[Work]:
+        """From a whole KV cache. An eager prefill reads the local window with the dense op."""
+        config, window = self.config, min(self.config.index_local_tokens, slots)
+        if not self.is_prefill or self.tokens <= _LARGEST_GRAPH or self.engine.int8_kv_cache:
+            return [self._sparse_attention(self.held, slots)]
+        values = config.num_attention_heads * self.split // self.tp * config.kv_lora_rank
+        dense = Work("dense attention", 4 * self.held * values, 5 * self.held * values * window)
+        return [dense, self._sparse_attention(self.held, slots - window), self._vector(self.held, 1.5 * values)]
 
     def _sparse_attention(self, queries: int, slots: float) -> Work:
         parts = min(max(self.chip.cube_cores // queries, 1), 4)  # a few queries share their keys among the cores
