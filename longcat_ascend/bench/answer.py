@@ -4,9 +4,11 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from longcat_ascend.bench import published, summary
-from longcat_ascend.bench.recipe import Recipe
+from longcat_ascend.bench.recipe import DATA_PARALLEL_SIZE, Recipe
 from longcat_ascend.bench.tracing import TracedEngine
 from longcat_ascend.bench.workloads import Profile, profile
+from longcat_ascend.checkpoint.weight_format import BFLOAT16
+from longcat_ascend.spec.chips import CHIPS
 from longcat_ascend.spec.engine import EngineSpec
 from longcat_ascend.spec.speed import TOKENS_PER_STEP
 
@@ -60,22 +62,31 @@ def _prefill(ours: Profile) -> dict[str, Any]:
 
 
 def _recipe(ours: Profile) -> Recipe | None:
-    """Its fastest published form, tensor parallel in bfloat16. It prefills a prompt whole, with no prefix cache."""
-    devices, workload = ours.engine.spec.ranks, ours.workload
-    if ours.engine.config.num_attention_heads % devices or workload.prefill not in (0, workload.context):
+    """Its fastest published form, tensor parallel. It runs in one node, and has no prefix cache."""
+    engine, workload, devices = ours.engine, ours.workload, ours.engine.spec.ranks
+    suits = devices <= CHIPS[engine.chip].devices_in_a_node and engine.config.num_attention_heads % devices == 0
+    if not suits or workload.prefill not in (0, workload.context):
         return None
-    return Recipe(devices, workload.batch, workload.context, prefill=bool(workload.prefill))
+    is_int8 = engine.spec.weight_format != BFLOAT16
+    return Recipe(devices, workload.batch, workload.context, prefill=bool(workload.prefill), w8a8=is_int8)
+
+
+def _rivals(recipe: Recipe) -> list[Recipe]:
+    """The same with a second stream like ours, and in its expert-parallel layout, where each applies."""
+    layouts = [recipe]
+    if recipe.batch % DATA_PARALLEL_SIZE == recipe.devices % DATA_PARALLEL_SIZE == 0:
+        layouts.append(replace(recipe, expert_parallel=True))
+    return layouts + [replace(each, second_stream=True) for each in layouts if not recipe.prefill]
 
 
 def beside_the_recipe(ours: Profile) -> dict[str, float | None]:
-    """As Huawei ran it; with a second stream like ours, where that is faster; and as Huawei measured it."""
-    names = ("recipe_ms_per_step", "recipe_overlapped_ms_per_step", "recipe_measured_ms")
+    """As Huawei ran it, at its best by our model, and as Huawei measured it."""
+    names = ("recipe_ms_per_step", "recipe_best_ms_per_step", "recipe_measured_ms")
     if (recipe := _recipe(ours)) is None:
         return dict.fromkeys(names)
     where = ours.engine.config, ours.engine.chip
-    plain = published.modelled_ms(recipe, *where)
-    overlapped = plain if recipe.prefill else published.modelled_ms(replace(recipe, second_stream=True), *where)
-    return dict(zip(names, (plain, min(plain, overlapped), published.measured_ms(recipe, *where)), strict=True))
+    times = [published.modelled_ms(rival, *where) for rival in _rivals(recipe)]
+    return dict(zip(names, (times[0], min(times), published.measured_ms(recipe, *where)), strict=True))
 
 
 def blocks(ours: Profile) -> dict[str, list[dict[str, Any]]]:

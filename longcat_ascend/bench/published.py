@@ -69,7 +69,7 @@ def modelled_ms(recipe: Recipe, config: LongcatConfig, chip: str) -> float:
 
 
 def measured_ms(recipe: Recipe, config: LongcatConfig, chip: str) -> float | None:
-    """Huawei's best time for the same requests on the same devices in bfloat16, if it published one."""
+    """Huawei's best time for the same requests on the same devices, if it published one."""
 
     def is_same(other: Recipe) -> bool:
         asked, run = ((each.devices, each.batch, each.prefill, each.w8a8) for each in (recipe, other))

@@ -15,7 +15,7 @@ from longcat_ascend.emulator.trace import Event, Kind, Operand
 
 _BF16, _F32, _I8, _I64 = torch.bfloat16, torch.float32, torch.int8, torch.int64
 _SHIFT_OPS = 18  # to find the token n places back, stopping at an EOS
-_REPLICAS = 2  # with expert parallel
+DATA_PARALLEL_SIZE = 2  # with expert parallel
 _CORE_LIMITS = ((16, 32), (8, 16))  # cube and vector cores, of the main stream and the MoE's
 
 
@@ -28,7 +28,7 @@ class Recipe:
     graph: bool = True
     embedding_in_graph: bool = True
     prolog: bool = True
-    expert_parallel: bool = False  # with two attention replicas, and the dense MLPs whole on each device
+    expert_parallel: bool = False  # with two data-parallel ranks, and the dense MLPs whole on each device
     w8a8: bool = False  # the MLPs and the experts
     second_stream: bool = False  # for the MoE, in a graph
 
@@ -43,9 +43,9 @@ def _t(*shape: int, dtype: torch.dtype = _BF16, name: str = "", strided: bool = 
 class _Writer:
     def __init__(self, recipe: Recipe, config: LongcatConfig) -> None:
         self.recipe, self.config, self.hidden = recipe, config, config.hidden_size
-        replicas = _REPLICAS if recipe.expert_parallel else 1
-        self.split = recipe.devices // replicas
-        self.requests = recipe.batch // replicas
+        data_parallel = DATA_PARALLEL_SIZE if recipe.expert_parallel else 1
+        self.split = recipe.devices // data_parallel
+        self.requests = recipe.batch // data_parallel
         self.new = recipe.context if recipe.prefill else 1
         self.tokens = self.requests * self.new
         self.splits_tokens = recipe.expert_parallel and recipe.prefill  # outside attention

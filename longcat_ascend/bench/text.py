@@ -59,14 +59,14 @@ def _prefill(result: Result) -> list[str]:
 
 
 def _recipe(result: Result) -> list[str]:
-    if (best := result["recipe_overlapped_ms_per_step"]) is None:
+    if (best := result["recipe_best_ms_per_step"]) is None:
         return []
     ours = result["ttft_ms" if result["prefill"] else "modelled_ms_per_token"]
     plain, measured = result["recipe_ms_per_step"], result["recipe_measured_ms"]
-    overlap = f", or {best:,.2f} with our second stream" if best < plain else ""
+    overlap = f", or {best:,.2f} with its best layout and overlap" if best < plain else ""
     return [
-        f"Huawei's recipe for the dense model takes {plain:,.2f} ms by the same rules{overlap}: "
-        f"we are {best / ours:.2f} times as fast.",
+        f"Huawei's recipe for the dense model, which has no MTP, takes {plain:,.2f} ms by the same rules{overlap}. "
+        f"Against that, we are {best / ours:.2f} times as fast.",
         f"Huawei measured {measured:,.2f} ms. Against that, we are {measured / ours:.2f} times as fast."
         if measured
         else "Huawei has published no time for this workload.",
@@ -92,7 +92,7 @@ def targets(result: Result) -> str:
         "target": "target",
         "verdict": "verdict",
         "cautious": "at 2.0 tokens a step",
-        "recipe_overlapped_ms_per_step": "recipe, modelled",
+        "recipe_best_ms_per_step": "recipe, modelled",
         "recipe_measured_ms": "recipe, measured",
     }
     rows = ([(target | target["recipe"]).get(key) for key in columns] for target in result["targets"])

@@ -80,7 +80,7 @@ def test_the_answer_comes_first_in_a_few_lines(mtp):
     assert decode["tokens_per_second"] == pytest.approx(17 * 3.11 * 1e3 / decode["modelled_ms_per_step"])
     assert decode["cautious_tokens_per_second"] == pytest.approx(decode["tokens_per_second"] * 2 / 3.11)
     assert decode["modelled_ms_per_step"] == max(decode["device_ms"], decode["host_ms"])
-    assert decode["recipe_overlapped_ms_per_step"] <= decode["recipe_ms_per_step"]
+    assert decode["recipe_best_ms_per_step"] <= decode["recipe_ms_per_step"]
     assert prefill["ttft_ms"] > max(prefill["device_ms"], prefill["host_ms"])
     for result, figure in ((decode, f"{decode['tokens_per_second']:,.0f}"), (prefill, f"{prefill['ttft_ms']:,.1f}")):
         lines = text.answer(result).splitlines()
