@@ -12,6 +12,7 @@ from longcat_ascend.model.linear import FLOAT, format_of, moved
 from longcat_ascend.model.load_context import LoadContext
 from longcat_ascend.model.moe import Moe
 from longcat_ascend.model.ngram.embedding import NgramEmbedding, WordEmbedding
+from longcat_ascend.model.overlap import Overlap
 from longcat_ascend.model.parallel import TokenLayout
 from longcat_ascend.model.streams import SideStream
 
@@ -31,7 +32,7 @@ class Layer(nn.Module):
             AddNorm(context, f"{at}.post_attention_layernorm.{h}", readers[h]) for h in halves
         )
         self.shared_format = format_of(context, f"{at}.mlps.0.gate_proj", f"{at}.mlp.experts.0.gate_proj")
-        self.overlap = context.kernels.second_stream
+        self.overlap = Overlap(context, self.mlp, self.mlps, self.get_submodule("self_attn.1.own_heads"))
 
     def forward(
         self, update: torch.Tensor, residual: torch.Tensor | None, step: Step, tokens: TokenLayout
@@ -42,8 +43,8 @@ class Layer(nn.Module):
         x, residual = self.post_attention_layernorm[0](attended, residual)
 
         gathered = moved(tokens.gather, self.shared_format.prepare(x) if tokens.is_large else x)
-        dispatched = self.mlp.dispatch(x, gathered, tokens)
-        shortcut = SideStream(lambda: self.mlp(dispatched), self.overlap)
+        dispatched, share = self.mlp.dispatch(x, gathered, tokens), self.overlap.share(tokens)
+        shortcut = SideStream(lambda: self.mlp(dispatched), share > 0, share)
 
         x, residual = self.input_layernorm[1](tokens.reduce(self.mlps[0](gathered)), residual)
         attended, _ = self.self_attn[1](x, step, selection)

@@ -95,9 +95,13 @@ class TokenLayout:
         return slice(start + self.held.start, start + self.held.stop)
 
     @property
+    def in_all(self) -> int:
+        """The rows of the whole engine, the same on every rank."""
+        return max(self.dp.count * self.dp_room, self.padded)
+
+    @property
     def is_large(self) -> bool:
-        """The same on every rank of the engine."""
-        return max(self.dp.count * self.dp_room, self.padded) >= _FEWEST_LARGE_TOKENS
+        return self.in_all >= _FEWEST_LARGE_TOKENS
 
     def own(self, rows: torch.Tensor) -> torch.Tensor:
         """The held rows, out of all."""

@@ -1,12 +1,11 @@
 """Which steps are captured in graphs, unless the user chooses."""
 
-import math
-
-from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+from vllm.config import CompilationMode, CUDAGraphMode, ParallelConfig, VllmConfig
 
 # Each graph costs start-up time and device streams, and a padded row costs little beside reading the weights.
 _GRAPH_BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-_GRAPH_PREFILL_SIZES = (64, 128, 256, 512, 768, 1024)  # a longer step keeps the device busier than the host
+_GRAPH_PREFILL_SIZES = (64, 128, 256, 512, 768, 1024, 1536, 2048)
+_GRAPH_TOKENS_A_RANK = 256
 _LARGEST_SHARDED_PREFILL = 256  # a larger step fetches a sharded KV cache's pages, whose number no graph can vary
 _UNSET = (None, None)  # a list of sizes, and its maximum
 
@@ -23,10 +22,15 @@ def default_to_graphs(vllm_config: VllmConfig) -> None:
         graphs.decode_cudagraph_capture_request_sizes = _up_to(scheduler.max_num_seqs, _GRAPH_BATCH_SIZES)
     prefill_sizes = (graphs.prefill_cudagraph_capture_token_sizes, graphs.max_prefill_cudagraph_capture_tokens)
     if prefill_sizes == _UNSET and graphs.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE:
-        is_sharded = vllm_config.parallel_config.decode_context_parallel_size > 1
-        largest = min(scheduler.max_num_batched_tokens, _LARGEST_SHARDED_PREFILL if is_sharded else math.inf)
-        sizes = [size for size in _GRAPH_PREFILL_SIZES if size <= largest]
-        graphs.prefill_cudagraph_capture_token_sizes = sizes
+        largest = min(scheduler.max_num_batched_tokens, _largest_prefill(vllm_config.parallel_config))
+        graphs.prefill_cudagraph_capture_token_sizes = [size for size in _GRAPH_PREFILL_SIZES if size <= largest]
+
+
+def _largest_prefill(parallel: ParallelConfig) -> int:
+    """A longer step keeps the device busier than the host, and gains from dense attention, which no graph can hold."""
+    if parallel.decode_context_parallel_size > 1:
+        return _LARGEST_SHARDED_PREFILL
+    return _GRAPH_TOKENS_A_RANK * max(parallel.tensor_parallel_size, 2)
 
 
 def _up_to(most: int, sizes: tuple[int, ...]) -> list[int]:
