@@ -32,7 +32,7 @@ class Layer(nn.Module):
             AddNorm(context, f"{at}.post_attention_layernorm.{h}", readers[h]) for h in halves
         )
         self.shared_format = format_of(context, f"{at}.mlps.0.gate_proj", f"{at}.mlp.experts.0.gate_proj")
-        self.overlap = Overlap(context, self.mlp, self.mlps, self.get_submodule("self_attn.1.own_heads"))
+        self.overlap = Overlap(context, self.mlp, self.mlps, cast(Attention, self.self_attn[1]))
 
     def forward(
         self, update: torch.Tensor, residual: torch.Tensor | None, step: Step, tokens: TokenLayout

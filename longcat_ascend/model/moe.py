@@ -74,7 +74,7 @@ class Moe(nn.Module):
         weights, experts = given.choice or self.router(given.rows)
         if given.tokens.is_padding is not None:
             # Padded rows are all alike, and would crowd a few experts. The last one, an identity expert, is no work.
-            experts = experts.masked_fill(given.tokens.is_padding, self.kinds.shape[1] - 1)
+            experts.masked_fill_(given.tokens.is_padding, self.kinds.shape[1] - 1)
         kinds = self.kinds.index_select(1, experts.flatten()).view(2, *experts.shape)
         here, identity = kinds * weights.to(kinds.dtype)
         partial = self.experts(self.format.prepare(given.rows), here, experts)

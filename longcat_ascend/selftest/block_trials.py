@@ -11,14 +11,9 @@ from longcat_ascend.model.layers import AddNorm, Mlp
 from longcat_ascend.model.moe import Moe, Router
 from longcat_ascend.model.parallel import Shard, TokenLayout
 from longcat_ascend.selftest.fixture import Fixture, TrialSetup
-from longcat_ascend.selftest.trial import NARROW, Trial
+from longcat_ascend.selftest.trial import NARROW, Trial, exactly
 
 _PADDING = 2  # rows of NaN, as attention may leave in a graph's padding
-
-
-def _exact(setup: TrialSetup, block: str, aspect: str, is_wrong: torch.Tensor) -> list[Measure]:
-    errors, noise = torch.where(is_wrong, torch.inf, 0.0), torch.full((len(is_wrong),), setup.precision.least_noise)
-    return [Measure(block, aspect, errors, noise, "they differ from the CPU's")]
 
 
 def _hash(setup: TrialSetup, block: str) -> list[Measure]:
@@ -28,8 +23,7 @@ def _hash(setup: TrialSetup, block: str) -> list[Measure]:
     windows = torch.randint(config.vocab_size // 2, config.vocab_size, shape, generator=generator)
     windows.fill_diagonal_(config.eos_token_id)
     expected = hashed(windows)
-    is_wrong = (hashed.to(setup.device)(windows.to(setup.device)).cpu() != expected).any(dim=1)
-    return _exact(setup, block, "rows", is_wrong)
+    return [exactly(block, "rows", hashed.to(setup.device)(windows.to(setup.device)), expected, setup)]
 
 
 def _norms(setup: TrialSetup, block: str) -> list[Measure]:
@@ -114,8 +108,10 @@ def _best_tokens(setup: TrialSetup, block: str) -> list[Measure]:
     shape, generator = (8, setup.config.vocab_size // setup.ranks), torch.Generator().manual_seed(0)
     logits = torch.randn(shape, generator=generator).to(setup.precision.dtype)
     values, places = (part.cpu() for part in logits.to(setup.device).max(dim=-1))
-    is_wrong = (values != logits.amax(-1)) | (values != logits.gather(1, places[:, None])[:, 0])
-    return _exact(setup, block, "best tokens", is_wrong)
+    return [
+        exactly(block, "largest logits", values, logits.amax(-1), setup),
+        exactly(block, "best tokens", logits.gather(1, places[:, None])[:, 0], values, setup),  # any of equals will do
+    ]
 
 
 TRIALS = (

@@ -50,7 +50,9 @@ class LongcatCausalLM(_WithHead):
         super().__init__(context.config.vocab_size)
         self.model, self.kernels = Decoder(context), context.kernels
         self.lm_head = ParallelLMHead(context.config.vocab_size, context.config.hidden_size, prefix="lm_head")
-        self.lm_head.weight_loader(self.lm_head.weight, context.checkpoint.tensor("lm_head.weight"))
+        own = self.lm_head.shard_indices
+        stored = context.checkpoint.tensor("lm_head.weight")[own.org_vocab_start_index : own.org_vocab_end_index]
+        context.copy(self.lm_head.weight.data.zero_()[: len(stored)], stored)  # vLLM pads the vocabulary
 
     @staticmethod
     def get_model_state_cls() -> type:
