@@ -11,8 +11,8 @@ from torch import nn
 from longcat_ascend.model.layers import Mlp, swiglu
 from longcat_ascend.model.linear import INT8, Int8GroupedSwiglu, Quantized, Rows, format_of, moved
 from longcat_ascend.model.load_context import LoadContext
+from longcat_ascend.spec.limits import EXPERT_TOKENS_AT_ONCE
 
-MAX_TOKENS_AT_ONCE = 8192  # bounds the memory; by then the matmuls take longer than reading the weights again
 _PLAIN_SWIGLU = {"alpha": 1.0, "limit": 3e38, "bias": 0.0, "interleaved": False}  # a limit that clips nothing
 
 
@@ -31,9 +31,10 @@ class GroupedExperts(nn.Module):
         self.down_proj = format_of(context, down[0]).grouped_linear(context, down, len(numbers))
 
     def forward(self, x: Rows, weights: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
-        if len(experts) <= MAX_TOKENS_AT_ONCE:
+        if len(experts) <= EXPERT_TOKENS_AT_ONCE:
             return self._at_once(x, weights, experts)
-        runs = [slice(start, start + MAX_TOKENS_AT_ONCE) for start in range(0, len(experts), MAX_TOKENS_AT_ONCE)]
+        starts = range(0, len(experts), EXPERT_TOKENS_AT_ONCE)
+        runs = [slice(start, start + EXPERT_TOKENS_AT_ONCE) for start in starts]
         return torch.cat([self._at_once(_part(x, run), weights[run], experts[run]) for run in runs])
 
     def _at_once(self, x: Rows, weights: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:

@@ -53,7 +53,7 @@ def test_unusual_sizes(trials, sizes):
 
 @pytest.mark.parametrize("weight_format", [BFLOAT16, W8A8], ids=lambda each: each.name)
 def test_more_tokens_than_the_experts_take_at_once(trials, weight_format, monkeypatch):
-    monkeypatch.setattr("longcat_ascend.model.experts.MAX_TOKENS_AT_ONCE", 3)
+    monkeypatch.setattr("longcat_ascend.model.experts.EXPERT_TOKENS_AT_ONCE", 3)
     assert trials["the MoE"].attempt(setup_of(weight_format)).fault == ""
 
 

@@ -10,12 +10,13 @@ from longcat_ascend.host import local_server
 from tests.engine import DTYPE, Answer, Engine, Request, assert_exact, random_prompt
 
 full = pytest.mark.full
-LENGTHS = (2, 126, 200)
+LENGTHS = (2, 126, 201)
 SERVE = [
     *("--host", "127.0.0.1", "--served-model-name", "m", "--dtype", DTYPE, "--skip-tokenizer-init"),
     *("--max-model-len", "512", "--max-num-seqs", "4", "--max-num-batched-tokens", "320"),
     *("--num-gpu-blocks-override", "32", "-cc.max_decode_cudagraph_capture_requests=2"),
 ]
+ONE_PREFILL_GRAPH = "-cc.prefill_cudagraph_capture_token_sizes=[160]"
 MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}']
 
 
@@ -87,13 +88,21 @@ def test_more_drafting_requests_than_the_graphs_hold_beside_an_idle_rank(small, 
 
 def test_tensor_parallel_over_two_nodes(small, small_reference, tmp_path):
     both = ["--tensor-parallel-size", "2", "--nnodes", "2", "--master-port", str(local_server.free_port())]
+    both += [ONE_PREFILL_GRAPH]
     devices = [{"ASCEND_RT_VISIBLE_DEVICES": device} for device in "01"]
     with nodes(small, tmp_path, both, [*both, "--node-rank", "1", "--headless"], variables=devices) as server:
         assert_exact(small_reference, [ask(server, length) for length in LENGTHS])
 
 
 def test_data_and_expert_parallel_over_two_nodes(small, small_reference, tmp_path):
-    both = ["--data-parallel-size", "2", "--data-parallel-size-local", "1", "--enable-expert-parallel"]
+    both = [
+        "--data-parallel-size",
+        "2",
+        "--data-parallel-size-local",
+        "1",
+        "--enable-expert-parallel",
+        ONE_PREFILL_GRAPH,
+    ]
     both += ["--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", str(local_server.free_port())]
     devices = [{"ASCEND_RT_VISIBLE_DEVICES": device} for device in "01"]
     second = [*both, "--data-parallel-start-rank", "1", "--headless"]
