@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from longcat_ascend.emulator import loopback, native, shapes_only
+from longcat_ascend.emulator import loopback, shapes_only
 from longcat_ascend.emulator.build import cache_folder
 from longcat_ascend.emulator.modules import after_import, invent, override, placeholders
 from longcat_ascend.emulator.native import SETTINGS
@@ -80,20 +80,6 @@ def _measure_memory_without_computing(model_runner: Any) -> None:
     runner = model_runner.GPUModelRunner
     runner.profile_run = shapes_only.temporarily()(runner.profile_run)
     runner._dummy_sampler_run = triton_kernels.skipped()(runner._dummy_sampler_run)
-
-
-@after_import("vllm_ascend.worker.worker")
-def _fit_the_cache_to_a_device_smaller_than_any_card(worker_module: Any) -> None:
-    """vLLM trusts the share of memory that it leaves alone to hold the runner's own buffers, a GiB at a 1M context."""
-    measure = worker_module.NPUWorker.determine_available_memory
-
-    def available(worker: Any) -> int:
-        planned = measure(worker)
-        if SETTINGS.memory_bytes >= _SMALLEST_CARD or worker.cache_config.kv_cache_memory_bytes:
-            return planned
-        return min(planned, int(0.95 * (SETTINGS.memory_bytes - native.peak())))
-
-    worker_module.NPUWorker.determine_available_memory = available
 
 
 @after_import("vllm_ascend.worker.worker")
