@@ -6,6 +6,7 @@ seeded tokens against the reference. Where they differ, a fallback is taken; wit
 
 import functools
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 
 from vllm.logger import init_logger
@@ -13,11 +14,11 @@ from vllm.logger import init_logger
 from longcat_ascend.checkpoint.weight_format import WeightFormat
 from longcat_ascend.comparison import Precision
 from longcat_ascend.errors import UserError
-from longcat_ascend.host.risky_step import RiskyStep, time_limit
+from longcat_ascend.host.risky_step import RiskyStep
 from longcat_ascend.model.load_context import LoadContext
 from longcat_ascend.selftest.fixture import TrialSetup
 from longcat_ascend.selftest.trial import Trial, switches
-from longcat_ascend.selftest.trials import DOUBTFUL
+from longcat_ascend.selftest.trials import DOUBTFUL, FIRST_COLLECTIVES
 from longcat_ascend.selftest.vote import on_any_rank
 from longcat_ascend.spec import hccl
 from longcat_ascend.spec.kernel_options import KernelOptions, choice, variable
@@ -37,12 +38,28 @@ def confirmed(context: LoadContext) -> LoadContext:
 
 @functools.cache  # the MTP head asks again
 def working_kernels(setup: TrialSetup, circumstances: str) -> KernelOptions:
+    if setup.engine.ranks > 1:
+        _try_hccl(setup)
     for weight_format in _formats_of_layers(setup):
         setup = replace(setup, precision=replace(setup.precision, weight_format=weight_format))
         for trial in DOUBTFUL:
             step = RiskyStep(f"the trial of {trial.name}", circumstances)
             setup = replace(setup, kernels=_first_correct(trial, setup, step))
     return setup.kernels
+
+
+def _try_hccl(setup: TrialSetup) -> None:
+    mode = os.environ.get(hccl.VARIABLE, "")
+    step = hccl.first_use(setup.engine, mode)
+    on_any_rank(False)  # so that no rank spends its time limit waiting for a late one
+    with step.watched():
+        fault = FIRST_COLLECTIVES.attempt(setup).fault
+    if fault := on_any_rank(fault):
+        step.record_failure()
+        fix = (
+            f"The next start avoids {hccl.VARIABLE}={mode}, unless you set it." if mode else "Check the devices' links."
+        )
+        raise UserError(f"LongCat self-test: {fault}. {fix}")
 
 
 def _formats_of_layers(setup: TrialSetup) -> list[WeightFormat]:
@@ -61,7 +78,7 @@ def _first_correct(trial: Trial, setup: TrialSetup, step: RiskyStep) -> KernelOp
     if faster and (failure := on_any_rank(step.earlier_failure())):
         faster, faults = [], [failure]  # not one option at a time, since each wrong guess would cost a restart
     for kernels in (*faster, plainest):
-        with time_limit() if kernels is plainest else step.watched():
+        with nullcontext() if kernels is plainest else step.watched():
             fault = trial.attempt(replace(setup, kernels=kernels)).fault
         if not (fault := on_any_rank(fault)):
             if faults:

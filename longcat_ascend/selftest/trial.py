@@ -9,6 +9,7 @@ import torch
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from longcat_ascend.comparison import Measure
+from longcat_ascend.host.risky_step import time_limit
 from longcat_ascend.selftest.fixture import TrialSetup
 from longcat_ascend.spec.kernel_options import KernelOptions, variable
 
@@ -29,7 +30,7 @@ class Trial:
 
     def attempt(self, setup: TrialSetup) -> Outcome:
         try:  # vLLM builds a model with the NPU and the model's dtype as torch's defaults
-            with torch.device("cpu"), set_default_torch_dtype(torch.float32), torch.no_grad():
+            with time_limit(), torch.device("cpu"), set_default_torch_dtype(torch.float32), torch.no_grad():
                 measures = self.run(setup, self.block)
         except Exception as error:  # an op may refuse in any way
             return Outcome([], f"{self.name} raised {type(error).__name__}: {str(error).strip()[:300]}")

@@ -3,7 +3,7 @@
 import dataclasses
 import multiprocessing
 import os
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ from longcat_ascend.checkpoint.synthetic import PUBLISHED, preset_config, write_
 from longcat_ascend.comparison import Precision
 from longcat_ascend.errors import UserError
 from longcat_ascend.reference import load
+from longcat_ascend.spec import hccl
 from longcat_ascend.spec.engine import EngineSpec
 from longcat_ascend.spec.kernel_options import KernelOptions
 from tests.accuracy.bad_ops import misbehaving
@@ -152,6 +153,21 @@ def test_the_start_after_an_op_that_broke_the_device_avoids_it(self_test, monkey
         with pytest.raises(UserError, match="507015.*next start uses.*PROLOG=off"):
             self_test()
     assert "prolog" in self_test()[0]
+
+
+def test_the_start_after_hccl_failed_in_our_mode_leaves_it_the_default(self_test, monkeypatch):
+    from longcat_ascend import selftest
+    from longcat_ascend.selftest import collective_trials
+
+    engine, environment = EngineSpec(tensor_parallel_size=2), {}
+    setup = selftest.TrialSetup(SMALL, torch.device("npu", 0), BFLOAT16, KernelOptions.fastest(SMALL), engine=engine)
+    monkeypatch.setattr(collective_trials, "_groups", Mock(side_effect=RuntimeError("vector core timeout")))
+    monkeypatch.setattr(selftest, "on_any_rank", lambda vote: vote)
+    monkeypatch.setenv(hccl.VARIABLE, "AIV")
+    with pytest.raises(UserError, match="vector core timeout.*next start avoids HCCL_OP_EXPANSION_MODE=AIV"):
+        selftest.working_kernels.__wrapped__(setup, "a test")
+    hccl.default_expansion_mode(engine, environment)
+    assert environment == {}
 
 
 def test_int8_that_only_a_later_layer_has_is_tried(self_test, monkeypatch):
