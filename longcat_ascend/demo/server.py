@@ -11,7 +11,6 @@ from longcat_ascend.demo.op_counter import OpCounter
 from longcat_ascend.emulator import settings
 from longcat_ascend.host import local_server
 from longcat_ascend.spec.engine import EngineSpec
-from longcat_ascend.spec.serve_flags import SERVE_FLAGS
 
 _ONE_SHORT_CHAT = EngineSpec(max_model_len=1024, max_num_seqs=1, max_num_batched_tokens=256)
 # What vLLM logs as each stage begins.
@@ -29,7 +28,7 @@ _STAGES = {
 def serving(checkpoint: Path, tell: Callable[[str], object]) -> Iterator[DemoClient]:
     port, key = local_server.free_port(), secrets.token_hex()
     command = ["vllm", "serve", str(checkpoint), "--host", local_server.HOST, "--port", str(port)]
-    command += [*_ONE_SHORT_CHAT.vllm_flags(), *SERVE_FLAGS]
+    command += _ONE_SHORT_CHAT.vllm_flags()
     variables = {"VLLM_API_KEY": key}
     if settings.active():  # only to count ops
         command += ["--worker-extension-cls", f"{OpCounter.__module__}.{OpCounter.__name__}"]
