@@ -21,7 +21,7 @@ from longcat_ascend.files import write_whole
 from longcat_ascend.quantize.calibration import Calibration, Calibrator
 from longcat_ascend.quantize.damage import Damage, measure_damage
 from longcat_ascend.quantize.destination import Journal, check_destination, check_free_space, claim, stamp_of
-from longcat_ascend.quantize.recipe import ATTENTION_CHOICES, Recipe, choose_format, suffers
+from longcat_ascend.quantize.recipe import ATTENTION_CHOICES, Int8Recipe, choose_format, suffers
 from longcat_ascend.quantize.samples import Sample, calibration_sample, held_out_sample
 from longcat_ascend.quantize.smoothing import MTP, stages
 from longcat_ascend.quantize.writing import bytes_to_write, copy_companions, finite_pieces, write_weights
@@ -47,12 +47,12 @@ def quantize(
     check_destination(destination, original.folder)
     if not any(destination.glob("*.safetensors")):  # before hours of calibration; the exact size is known after it
         saved_bytes = len(stages(config)) * sample.size * config.hidden_size * 4
-        check_free_space(destination, bytes_to_write(original, Recipe(config, W8A8, {}), destination) + saved_bytes)
+        check_free_space(destination, bytes_to_write(original, Int8Recipe(config, W8A8, {}), destination) + saved_bytes)
 
     shards = {name: tensor.shard.name for name, tensor in original.stored.items()}
     with claim(destination, stamp_of(read_json(original.folder / CONFIG_FILE), shards)) as journal:
         found = _calibrate(original, sample, destination / _SAVED_STAGES, journal) if calibrate else Calibration()
-        recipe = Recipe(config, choose_format(config, found.errors, attention), found.scales)
+        recipe = Int8Recipe(config, choose_format(config, found.errors, attention), found.scales)
         check_free_space(destination, bytes_to_write(original, recipe, destination))
         (destination / REPORT_FILE).unlink(missing_ok=True)
         write_weights(original, recipe, destination, journal)

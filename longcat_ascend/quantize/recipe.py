@@ -46,7 +46,7 @@ def choose_format(config: LongcatConfig, errors: dict[str, float], attention: st
     return replace(W8A8, float_groups=frozenset(floats))
 
 
-class Recipe:
+class Int8Recipe:
     def __init__(self, config: LongcatConfig, weight_format: WeightFormat, scales: dict[str, Tensor]) -> None:
         self.weight_format, self._scales = weight_format, scales
         self._rows: dict[str, Tensor] = {}

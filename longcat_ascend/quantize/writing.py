@@ -16,19 +16,19 @@ from longcat_ascend.checkpoint.shards import ShardPlan, index_of, plan_shards
 from longcat_ascend.errors import UserError
 from longcat_ascend.files import write_whole
 from longcat_ascend.quantize.destination import Journal, stamp_of
-from longcat_ascend.quantize.recipe import Recipe
+from longcat_ascend.quantize.recipe import Int8Recipe
 
 PIECE_ELEMENTS = 1 << 22
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf"}
 
 
-def bytes_to_write(source: Checkpoint, recipe: Recipe, destination: Path) -> int:
+def bytes_to_write(source: Checkpoint, recipe: Int8Recipe, destination: Path) -> int:
     """Less the shards that an earlier run has left there."""
     shards = sum(plan.size for plan in _plans(source, recipe).values() if not _is_there(plan, destination))
     return shards + sum(path.stat().st_size for path in _companions(source.folder))
 
 
-def write_weights(source: Checkpoint, recipe: Recipe, destination: Path, journal: Journal) -> None:
+def write_weights(source: Checkpoint, recipe: Int8Recipe, destination: Path, journal: Journal) -> None:
     plans, digest = _plans(source, recipe), recipe.digest()
     with tqdm(desc="write", total=sum(plan.size for plan in plans.values()), unit="B", unit_scale=True) as progress:
         for shard, plan in plans.items():
@@ -63,7 +63,7 @@ def finite_pieces(source: Checkpoint, name: str) -> Iterator[tuple[slice, torch.
         yield rows, piece
 
 
-def _plans(source: Checkpoint, recipe: Recipe) -> dict[Path, ShardPlan]:
+def _plans(source: Checkpoint, recipe: Int8Recipe) -> dict[Path, ShardPlan]:
     """One shard for each of the source's."""
     groups: dict[Path, dict[str, TensorSpec]] = defaultdict(dict)
     for name, tensor in source.stored.items():
@@ -88,7 +88,7 @@ def _companions(folder: Path) -> list[Path]:
     ]
 
 
-def _write_shard(source: Checkpoint, recipe: Recipe, plan: ShardPlan, destination: Path, progress: tqdm) -> None:
+def _write_shard(source: Checkpoint, recipe: Int8Recipe, plan: ShardPlan, destination: Path, progress: tqdm) -> None:
     with write_whole(destination / plan.file) as file:
         progress.update(file.write(plan.header))
         offsets = dict(plan.offsets)

@@ -21,7 +21,7 @@ from longcat_ascend.cli import main
 from longcat_ascend.errors import UserError
 from longcat_ascend.quantize import quantize
 from longcat_ascend.quantize.damage import Int8Activations
-from longcat_ascend.quantize.recipe import Recipe, choose_format
+from longcat_ascend.quantize.recipe import Int8Recipe, choose_format
 from longcat_ascend.quantize.samples import MOST_TOKENS, calibration_sample, held_out_sample
 from longcat_ascend.quantize.smoothing import sites, stages
 from longcat_ascend.reference import Reference, load
@@ -124,7 +124,7 @@ def test_any_smoothing_leaves_the_function_unchanged(tmp_path, seed):
     assert set(filter(W8A8.is_int8, linear_modules(config))) < {reader for site in every for reader in site.readers}
     lanes = {site.source: specs[f"{site.readers[0]}.weight"].shape[1] for site in every}
     scales = {source: torch.tensor(2.0 ** draw.integers(-6, 7, count)).float() for source, count in lanes.items()}
-    recipe, tensors = Recipe(config, BFLOAT16, scales), {}
+    recipe, tensors = Int8Recipe(config, BFLOAT16, scales), {}
     for name in checkpoint.stored:
         tensors |= recipe.convert(name, checkpoint.tensor(name), slice(None))
     checkpoint.stored, checkpoint.tensor = dict.fromkeys(tensors, checkpoint.stored["lm_head.weight"]), tensors.get
