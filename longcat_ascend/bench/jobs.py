@@ -107,7 +107,7 @@ def _run(job: str, engine: TracedEngine, points: Sequence[Point], folder: Path) 
         core = _start(engine, points, folder)
         for point in points:
             filled = graph_sizes.filled(core.vllm_config.compilation_config, point, engine.spec)
-            if point.prefill and not any(earlier.prefill for earlier in results):
+            if point.prefill and all(earlier.prefill < point.prefill for earlier in results):
                 with _running(core, filled):
                     _step(core)  # a first prefill makes some constants, which is no part of a step's cost
             with _running(core, filled):
