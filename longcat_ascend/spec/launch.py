@@ -12,7 +12,6 @@ from longcat_ascend.errors import UserError
 from longcat_ascend.spec.engine import EngineSpec
 from longcat_ascend.spec.flags import add_engine_flags, engine_from_flags, given_settings
 from longcat_ascend.spec.limits import fill_devices
-from longcat_ascend.spec.serve_flags import SERVE_FLAGS
 
 SERVED_NAME = "longcat"
 RPC_PORT = 13389
@@ -95,10 +94,9 @@ def spread(
 def serve_command(checkpoint: str, engine: EngineSpec, node: Node | None = None, name: str = SERVED_NAME) -> list[str]:
     """For one node. `engine.environment()` goes with it."""
     placing = _node_flags(engine, node) if node and node.count > 1 else []
-    # vLLM runs the middleware that is named last first, so the key is checked before this one reads a body.
     affinity = ["--middleware", "longcat_ascend.serving.affinity.KeepRank"] if engine.data_parallel_size > 1 else []
     layout = [*engine.vllm_flags(), *placing, *affinity]
-    return ["vllm", "serve", checkpoint, *layout, "--served-model-name", name, *SERVE_FLAGS]
+    return ["vllm", "serve", checkpoint, *layout, "--served-model-name", name]
 
 
 def _node_flags(engine: EngineSpec, node: Node) -> list[str]:
