@@ -24,7 +24,7 @@ CLIENTS, REQUESTS_EACH = 4, 6
 
 
 def chart(*flags, **values):
-    return helm_objects(devicesPerNode=1, port=free_port(), flags=[*SMALL_ENGINE, *flags], **values)
+    return helm_objects(devicesPerNode=1, port=free_port(), flags=[*SMALL_ENGINE, "--enforce-eager", *flags], **values)
 
 
 def replica(folder):
@@ -99,7 +99,7 @@ def two_nodes(folder, *flags):
 
 
 def test_one_engine_across_two_nodes_keeps_each_conversation_on_its_rank(tmp_path):
-    with two_nodes(tmp_path, "--no-mtp", "--enforce-eager") as leader:
+    with two_nodes(tmp_path, "--no-mtp") as leader:
         for topic in range(4):
             messages = [{"role": "user", "content": f"{topic} " + "~" * 140}]  # over one page
             for _ in range(2):
@@ -114,5 +114,5 @@ def test_one_engine_across_two_nodes_keeps_each_conversation_on_its_rank(tmp_pat
 
 @pytest.mark.full
 def test_tensor_parallel_across_two_nodes(tmp_path):
-    with two_nodes(tmp_path, "-tp", 2, "--enforce-eager") as leader:
+    with two_nodes(tmp_path, "-tp", 2) as leader:
         assert says_its_line(leader.url, "alone")
