@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,6 @@ from longcat_ascend.emulator.settings import active
 
 ROOT = Path(__file__).parents[1]
 STACK = ("vllm", "torch_npu", "triton")
-pytestmark = pytest.mark.full
 
 
 def run(*command, **options):
@@ -50,7 +50,12 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_wheel_holds_the_patches(wheel):
+    shipped = set(zipfile.ZipFile(wheel).namelist())
+    assert {f"longcat_ascend/patches/{path.name}" for path in ROOT.glob("patches/*.py")} <= shipped
+
+
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
 def test_the_demo_runs_and_nothing_else_is_replaced(tmp_path, wheel, source):
     programs = environment_like_ours(tmp_path / "venv")
     assert install(programs, wheel if source == "wheel" else f"git+file://{ROOT}") == ["longcat-ascend"]
