@@ -3,7 +3,7 @@
 import itertools
 import math
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,7 +35,7 @@ class Question:
     checkpoint: str  # as the command will name it
     stored_format: WeightFormat
     asked: MemoryBudget  # the user's settings, in the default layout
-    given: Mapping[str, Any]  # those of them that the user set
+    given: dict[str, Any]  # those of them that the user set
     chip: Chip
     devices: int
     concurrency: int | None = None
@@ -55,7 +55,7 @@ def plan(question: Question) -> dict[str, Any]:
     }
 
 
-def settled(asked: MemoryBudget, given: Mapping[str, Any] | None = None) -> MemoryBudget:
+def settled(asked: MemoryBudget, given: dict[str, Any] | None = None) -> MemoryBudget:
     """With the tables placed, and whatever brings the wanted context within reach at no cost in speed.
 
     For that, a large engine also shards its KV cache, and as a last resort gives up the token split.

@@ -9,7 +9,6 @@ from longcat_ascend.checkpoint.presets import PUBLISHED
 from longcat_ascend.checkpoint.synthetic import write_sparse
 from longcat_ascend.cli import main
 from longcat_ascend.spec.layouts import GIVES_UP
-from longcat_ascend.spec.serve_flags import SERVE_FLAGS
 
 FULL = 983_040
 
@@ -60,7 +59,7 @@ def test_the_full_context_wherever_memory_allows(ask, words, tables, asks_for_it
 
 def test_the_command_keeps_a_path_as_one_word(ask, config):
     folder = str(config.parent)
-    plain, named = ask("--chip A2 --devices 2 --no-mtp"), ["--served-model-name", "longcat", *SERVE_FLAGS]
+    plain, named = ask("--chip A2 --devices 2 --no-mtp"), ["--served-model-name", "longcat"]
     assert shlex.split(plain["command"]) == ["vllm", "serve", folder, "--tensor-parallel-size", "2", *named]
     w8a8 = ask("--chip A2 --devices 1 --quantization w8a8")
     assert shlex.split(w8a8["quantize_command"])[1:] == ["quantize", folder, shlex.split(w8a8["command"])[2]]

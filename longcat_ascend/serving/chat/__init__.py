@@ -1,6 +1,6 @@
 """The chat APIs: what a request needs before the template sees it, and the parsers of tool calls and reasoning."""
 
-from longcat_ascend.spec.serve_flags import REASONING_PARSER, TOKENIZER_MODE, TOOL_PARSER
+from longcat_ascend.serving.chat.names import REASONING_PARSER, TOKENIZER_MODE, TOOL_PARSER
 
 
 def register_parsers() -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from vllm.config import ReasoningConfig, VllmConfig
 
 from longcat_ascend.patches import api_server
-from longcat_ascend.spec.serve_flags import KEY_CHECK, REASONING_PARSER, TOKENIZER_MODE, TOOL_PARSER
+from longcat_ascend.serving.chat.names import KEY_CHECK, REASONING_PARSER, TOKENIZER_MODE, TOOL_PARSER
 
 if TYPE_CHECKING:
     from fastapi import FastAPI

@@ -18,8 +18,8 @@ from vllm.tool_parsers.utils import get_function_tools
 
 from longcat_ascend.serving.chat.calls import AnswerReader, Call
 from longcat_ascend.serving.chat.grammar import call_grammar
+from longcat_ascend.serving.chat.names import TOOL_PARSER
 from longcat_ascend.serving.chat.values import typed_arguments
-from longcat_ascend.spec.serve_flags import TOOL_PARSER
 
 register_vllm_structural_tag(TOOL_PARSER)(call_grammar)
 

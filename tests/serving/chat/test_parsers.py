@@ -22,7 +22,7 @@ from longcat_ascend.serving.chat.markers import (
     VALUE,
     VALUE_END,
 )
-from longcat_ascend.spec.serve_flags import REASONING_PARSER, TOOL_PARSER
+from longcat_ascend.serving.chat.names import REASONING_PARSER, TOOL_PARSER
 from tests.serving.chat.syntax import written
 
 VOCABULARY = {ASSISTANT: 71, THINK: 5, THINK_END: 900}
