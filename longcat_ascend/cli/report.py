@@ -10,18 +10,18 @@ from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.emulator import settings as emulator
 from longcat_ascend.errors import UserError
 from longcat_ascend.report.run import MachineReport, ReportRequest
-from longcat_ascend.report.steps import Workload
+from longcat_ascend.report.steps import TimedStep
 from longcat_ascend.spec.engine import EngineSpec
 from longcat_ascend.spec.flags import add_engine_flags, check_range, given_settings
 from longcat_ascend.spec.kernel_options import KernelOptions
 
 _NOT_FOR_A_REPORT = ("--quantization", "--data-parallel-size", "--max-model-len", "--max-num-seqs")
 _SETTINGS = (*(field.name for field in fields(KernelOptions)), "mapped_gather", "hccl")
-_LARGEST = Workload(batch=256, context=131_072)
+_LARGEST = TimedStep(batch=256, context=131_072)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, load = parser.add_argument, Workload(2, 160) if emulator.active() else Workload(32, 4096)
+    add, load = parser.add_argument, TimedStep(2, 160) if emulator.active() else TimedStep(32, 4096)
     add("checkpoint", nargs="?", metavar="CHECKPOINT", help="a folder (default: a small generated checkpoint)")
     add("--output", type=Path, metavar="FILE", help="the archive (default: longcat-report-DATE-TIME.zip)")
     add("--batch", type=int, default=load.batch, metavar="N", help="in the larger decode step; default: %(default)s")
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     archive = arguments.output or Path(time.strftime("longcat-report-%Y%m%d-%H%M%S.zip"))
     if archive.exists() or not os.access(archive.parent, os.W_OK):
         raise UserError(f"Cannot write {archive}. Give --output a new file in a folder that exists and is writable.")
-    load = Workload(arguments.batch, arguments.context)
+    load = TimedStep(arguments.batch, arguments.context)
     report = MachineReport(ReportRequest(arguments.checkpoint, engine, arguments, load, arguments.settings, archive))
     report.make()
     print(report.as_json() if arguments.json else f"{report.as_text()}\nWrote {archive}. Attach it to a bug report.")

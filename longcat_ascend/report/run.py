@@ -18,7 +18,7 @@ from longcat_ascend import doctor, versions
 from longcat_ascend.errors import UserError
 from longcat_ascend.files import write_whole
 from longcat_ascend.host.secrets import without_secrets
-from longcat_ascend.report.steps import Workload
+from longcat_ascend.report.steps import TimedStep
 from longcat_ascend.report.summary import summary
 from longcat_ascend.spec.engine import EngineSpec
 
@@ -28,7 +28,7 @@ class ReportRequest:
     checkpoint: str | None  # None for a generated one
     engine: EngineSpec
     flags: argparse.Namespace  # that `engine` came from
-    load: Workload
+    load: TimedStep
     settings: list[str] | None  # to try; None for all
     archive: Path
 
@@ -101,13 +101,13 @@ class MachineReport:
     def _time(self) -> None:
         from longcat_ascend.checkpoint.reader import Checkpoint
         from longcat_ascend.checkpoint.synthetic import write_random
-        from longcat_ascend.report.timing import Timing
+        from longcat_ascend.report.timing import EngineTimer
 
         request, results = self.request, self.content["timing"]
         ranks = request.flags.tensor_parallel_size
         heads = 32 if (ranks or request.engine.decode_context_parallel_size) > 8 else 8
         folder = request.checkpoint or write_random(self._scratch / "generated", num_attention_heads=heads)
-        timing = Timing(Checkpoint.open(folder), request.engine, ranks, request.load, self._scratch / "timing.log")
+        timing = EngineTimer(Checkpoint.open(folder), request.engine, ranks, request.load, self._scratch / "timing.log")
         timing.as_given(results)
         wanted = request.settings
         settings = [each for name, each in timing.other_settings().items() if wanted is None or name in wanted]

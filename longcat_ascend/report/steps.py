@@ -13,7 +13,7 @@ _STEPS = 4  # in each repeat of a decode
 
 
 @dataclass(frozen=True)
-class Workload:
+class TimedStep:
     """`batch` requests of `context` tokens each."""
 
     batch: int
@@ -31,7 +31,7 @@ class Workload:
         return (prefills + (REPEATS + 2) * _STEPS) * (1 + drafts)
 
 
-def time_steps(driver: Any, workload: Workload, new_tokens: int) -> list[float]:
+def time_steps(driver: Any, workload: TimedStep, new_tokens: int) -> list[float]:
     """Milliseconds, for each repeat but the first, which warms up."""
     engine, times = driver.llm.llm_engine, []
     if workload.is_prefill:
@@ -48,7 +48,7 @@ def time_steps(driver: Any, workload: Workload, new_tokens: int) -> list[float]:
     return times[1:]
 
 
-def time_ops(driver: Any, workload: Workload, new_tokens: int) -> list[Any]:
+def time_ops(driver: Any, workload: TimedStep, new_tokens: int) -> list[Any]:
     """Each fused op of a decode step on the first rank, and its seconds."""
     with _prefilled(driver.llm, workload, new_tokens):
         driver.llm.collective_rpc("start_timing_ops")
@@ -63,7 +63,7 @@ def device_bytes(driver: Any) -> int:
 
 
 @contextlib.contextmanager
-def _prefilled(llm: Any, workload: Workload, new_tokens: int) -> Iterator[None]:
+def _prefilled(llm: Any, workload: TimedStep, new_tokens: int) -> Iterator[None]:
     """Inside, every request has its first token."""
     from vllm import SamplingParams
 

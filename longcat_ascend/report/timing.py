@@ -13,7 +13,7 @@ from longcat_ascend.bench.work import ops_of
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.errors import UserError
 from longcat_ascend.report import steps
-from longcat_ascend.report.steps import Workload
+from longcat_ascend.report.steps import TimedStep
 from longcat_ascend.spec import hccl
 from longcat_ascend.spec.chips import CHIPS
 from longcat_ascend.spec.engine import EngineSpec
@@ -27,14 +27,14 @@ Row = dict[str, Any]
 _LEAST_GAIN = 0.03
 
 
-class Timing:
+class EngineTimer:
     """Its first engine has the user's settings. Each later one differs in one setting."""
 
     def __init__(
-        self, checkpoint: Checkpoint, engine: EngineSpec, ranks: int | None, load: Workload, log: Path
+        self, checkpoint: Checkpoint, engine: EngineSpec, ranks: int | None, load: TimedStep, log: Path
     ) -> None:
         self.checkpoint, self.ranks, self.log = checkpoint, ranks, log
-        self.workloads = list(dict.fromkeys([replace(load, batch=1), load, Workload(1, load.context, True)]))
+        self.workloads = list(dict.fromkeys([replace(load, batch=1), load, TimedStep(1, load.context, True)]))
         self.new_tokens = load.most_new_tokens(engine.chunk, engine.draft_tokens)
         longest = load.context + self.new_tokens
         self.engine = replace(
@@ -96,10 +96,10 @@ class Timing:
             about["kernel_options"] = device.call("start", options)
             yield device, about | {"device_bytes": device.call(steps.device_bytes)}
 
-    def _time_steps(self, device: Engine) -> dict[Workload, list[float]]:
+    def _time_steps(self, device: Engine) -> dict[TimedStep, list[float]]:
         return {workload: device.call(steps.time_steps, workload, self.new_tokens) for workload in self.workloads}
 
-    def _step_row(self, workload: Workload, times: list[float]) -> Row:
+    def _step_row(self, workload: TimedStep, times: list[float]) -> Row:
         model = SpeedEstimate(self.budget, CHIPS[self.chip])
         modelled = (
             model.prefill_ms(workload.context)

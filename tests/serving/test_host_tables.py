@@ -8,7 +8,7 @@ from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.synthetic import write_random
 from longcat_ascend.reference import load
 from tests.engine import Engine, Request, assert_exact, random_prompt
-from tests.serving.test_many_ranks import MTP, assert_replicas_exact, nodes
+from tests.serving.test_many_ranks import MTP, assert_each_rank_exact, nodes
 
 full = pytest.mark.full
 HOST = {"LONGCAT_ASCEND_NGRAM_TABLES": "host"}
@@ -57,7 +57,7 @@ def test_data_parallel_with_mtp(small, small_reference, tmp_path, gather):
     variables = [HOST | {"LONGCAT_ASCEND_MAPPED_GATHER": gather}]
     flags = ["--data-parallel-size", "2", "--enable-expert-parallel", *MTP]
     with nodes(small, tmp_path, flags, variables=variables) as server:
-        assert_replicas_exact(server, small_reference)
+        assert_each_rank_exact(server, small_reference)
 
 
 @full
