@@ -12,7 +12,8 @@ from vllm.distributed import get_dp_group, get_tp_group
 from vllm.forward_context import get_forward_context
 from vllm.utils.math_utils import round_up
 
-_FEWEST_SPLIT_TOKENS = 32  # from here on, attention gains more by the split than its further weights cost
+from longcat_ascend.spec.speed import FEWEST_SPLIT_TOKENS
+
 _FEWEST_LARGE_TOKENS = 512  # from here on, repeating the router costs more than gathering its choices
 
 
@@ -66,7 +67,7 @@ class TokenLayout:
 
     @classmethod
     def of_step(cls, count: int, tp: Shard, may_split: bool) -> "TokenLayout":
-        return cls(count, tp, may_split and tp.count > 1 and count >= _FEWEST_SPLIT_TOKENS)
+        return cls(count, tp, may_split and tp.count > 1 and count >= FEWEST_SPLIT_TOKENS)
 
     def in_engine(self) -> "TokenLayout":
         """With the other data-parallel ranks and the padding, for a step that the whole engine takes together."""

@@ -3,7 +3,8 @@
 from vllm.config import CompilationMode, CUDAGraphMode, ParallelConfig, VllmConfig
 
 # Each graph costs start-up time and device streams, and a padded row costs little beside reading the weights.
-_GRAPH_BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+# Attention does pay for padding, in waves of one query a core; six requests with their drafts fill a wave.
+_GRAPH_BATCH_SIZES = (1, 2, 4, 6, 12, 18, 24, 32, 36, 48, 72, 96, 144, 192, 256, 384, 512)
 _GRAPH_PREFILL_SIZES = (64, 128, 256, 512, 768, 1024, 1536, 2048)
 _GRAPH_TOKENS_A_RANK = 256
 _LARGEST_SHARDED_PREFILL = 256  # a larger step fetches a sharded KV cache's pages, whose number no graph can vary
