@@ -102,7 +102,7 @@ def _running(core: EngineCore, point: Point) -> Iterator[None]:
 
 
 def _run(job: str, engine: TracedEngine, points: Sequence[Point], folder: Path) -> dict[Point, Any]:
-    results = {}
+    results: dict[Point, Any] = {}
     with skip_dp_coordination():  # the other data-parallel ranks then count as having this one's load
         core = _start(engine, points, folder)
         for point in points:

@@ -1,5 +1,7 @@
 """The project's speed targets, at the published sizes on 8 A3 devices in bfloat16, and whether each is met."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -9,6 +11,7 @@ from longcat_ascend.bench.tracing import Point, TracedEngine, on_emulator
 from longcat_ascend.bench.workloads import Profile, Workload, profile
 from longcat_ascend.checkpoint.presets import PUBLISHED
 from longcat_ascend.spec import op_times
+from longcat_ascend.spec.chips import CHIPS
 from longcat_ascend.spec.engine import EngineSpec
 
 PLAIN = TracedEngine(PUBLISHED, EngineSpec(tensor_parallel_size=8))
@@ -19,6 +22,7 @@ SHARDED = replace(MTP, spec=replace(MTP.spec, decode_context_parallel_size=8))
 _4K, _32K, _128K = 4096, 32_768, 131_072
 _ONE, _SHORT_PROMPT, _LONG_PROMPT = Workload(1, _4K), Workload(1, _4K, _4K), Workload(1, _128K, _128K)
 _SLOWEST_MS_A_TOKEN = 20  # throughput counts only while each user gets tokens this fast
+_ROUND_BATCH = 64
 _HOST_POINTS = (Point(1, 1024), Point(32, 1024))
 
 
@@ -46,7 +50,7 @@ def fullest(engine: TracedEngine, context: int) -> Workload:
 def judge() -> dict[str, Any]:
     plain = profile(PLAIN, [_ONE, _SHORT_PROMPT, _LONG_PROMPT])
     mtp = profile(MTP, [_ONE, _LONG_PROMPT, _LONG_PROMPT.returning(MTP)])
-    many = profile(DATA_PARALLEL, [fullest(DATA_PARALLEL, context) for context in (_4K, _32K, _128K)])
+    many = _fastest(DATA_PARALLEL, (_4K, _32K, _128K))
     sharded = profile(SHARDED, [fullest(SHARDED, _128K), _LONG_PROMPT])
     (step, by_prefill, returning), (full, sharded_prompt) = mtp.values(), sharded.values()
     token, cautious = (step.total_ms() / tokens for tokens in (PAPER_TOKENS_PER_STEP, CAUTIOUS_TOKENS_PER_STEP))
@@ -54,7 +58,7 @@ def judge() -> dict[str, Any]:
     targets = [
         _latency("One request at 4K, a plain step", 6.0, plain[_ONE]),
         replace(_latency("The same, a token with MTP", 2.5, step), result=token, cautious=cautious),
-        *map(_throughput, ["data parallel"] * 3, (24_000, 18_000, 6_000), many.values()),
+        *map(_throughput, ["data parallel"] * 3, (24_000, 18_000, 6_000), many),
         _latency("First token of a 4K prompt", 70, plain[_SHORT_PROMPT]),
         _latency("First token of a 128K prompt", 3500, plain[_LONG_PROMPT]),
         Target(
@@ -68,6 +72,14 @@ def judge() -> dict[str, Any]:
         "all_met": all(target.is_met for target in targets),
         "targets": [asdict(target) | {"verdict": "met" if target.is_met else "missed"} for target in targets],
     }
+
+
+def _fastest(engine: TracedEngine, contexts: Sequence[int]) -> list[Profile]:
+    """At each context, the engine full, or with a few requests less if they would need a larger graph."""
+    loads = [fullest(engine, context) for context in contexts]
+    pairs = [(load, replace(load, batch=load.batch // _ROUND_BATCH * _ROUND_BATCH or load.batch)) for load in loads]
+    profiles = profile(engine, [load for pair in pairs for load in pair])
+    return [max((profiles[load] for load in pair), key=lambda each: each.tokens_per_second(1)) for pair in pairs]
 
 
 def _latency(what: str, most: float, ours: Profile) -> Target:
@@ -94,7 +106,14 @@ def _throughput(layout: str, least: float, ours: Profile) -> Target:
 
 
 def _by_kind(ours: Profile) -> dict[str, float]:
-    return {row.name: row.modelled_ms for row in summary.rows(ours.steps, summary.kind)}
+    """Without core limits, so that the figures do not depend on how the streams divide the device."""
+    totals: dict[str, float] = defaultdict(float)
+    for step in ours.steps:
+        for op in step.ops:
+            if op.work:
+                seconds = op_times.seconds(replace(op.work, cube_cores=None), CHIPS[ours.engine.chip])
+                totals[summary.kind(op)] += 1e3 * step.repeats * seconds
+    return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
 
 def host_time() -> list[dict[str, Any]]:

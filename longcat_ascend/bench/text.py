@@ -100,7 +100,7 @@ def targets(result: Result) -> str:
     for target in result["targets"]:
         if target["verdict"] == "missed" and target["device_ms"]:
             costs = ", ".join(f"{kind} {_cell(ms)}" for kind, ms in target["device_ms"].items())
-            lines.append(f"{target['what']}, in ms on the device: {costs}.")
+            lines.append(f"{target['what']}, in ms with no overlap: {costs}.")
     return "\n".join(lines)
 
 
