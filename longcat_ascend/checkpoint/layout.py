@@ -10,6 +10,7 @@ from longcat_ascend.checkpoint.config import LongcatConfig
 Shape = tuple[int, ...]
 ITEM_BYTES = {"F32": 4, "BF16": 2, "I8": 1}  # by safetensors' names
 
+INT8_MODULES = r"\.((gate|up|down|q_a|q_b|o)_proj|kv_a_proj_with_mqa|indexer\.wq_b)$"
 _FLOAT32 = re.compile(r"\.router\.|\.weights_proj\.")
 # LongCat-2.0 and 2.5 store n-gram tables for a drafter that takes none, and 2.5 stores its vision model.
 _UNUSED = ("model.mtp.oe_embed_", "model.visual_model.", "model.visual_bridge_model.")
@@ -31,6 +32,11 @@ class TensorSpec(NamedTuple):
 def is_unused(name: str) -> bool:
     """Such a tensor may be there or not, in any form. It is never read."""
     return name.startswith(_UNUSED)
+
+
+def is_int8_in_w8a8(name: str) -> bool:
+    """Whether we can serve this tensor in int8. Format 1 stores all of these so."""
+    return name.endswith(".weight") and re.search(INT8_MODULES, name.removesuffix(".weight")) is not None
 
 
 def tensor_shapes(config: LongcatConfig) -> dict[str, Shape]:

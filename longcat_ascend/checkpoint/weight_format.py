@@ -40,8 +40,10 @@ class WeightFormat:
         """A group is served in int8 only if all of it is stored so. The reader dequantises any other int8 module."""
         if not stored_int8:
             return BFLOAT16
-        floats = (module for module in layout.linear_modules(config) if module not in stored_int8)
-        return replace(W8A8, float_groups=frozenset(map(group_of, filter(W8A8.is_int8, floats))))
+        modules = (
+            name.removesuffix(".weight") for name in layout.tensor_shapes(config) if layout.is_int8_in_w8a8(name)
+        )
+        return replace(W8A8, float_groups=frozenset(group_of(m) for m in modules if m not in stored_int8))
 
     def is_int8(self, module: str) -> bool:
         """If so, `module`.weight is int8, with a scale for each output, and its input is quantised for each token."""
@@ -51,7 +53,7 @@ class WeightFormat:
 
 
 BFLOAT16 = WeightFormat("bfloat16")
-W8A8 = WeightFormat("w8a8", f"{_MLPS}|\\.o_proj$|\\.{_QKV.pattern}")  # all that we can run in int8
+W8A8 = WeightFormat("w8a8", layout.INT8_MODULES)  # all that we can run in int8
 W8A8_FLOAT_ATTENTION = WeightFormat("w8a8", _MLPS)  # as in Huawei's and Meituan's releases
 
 

@@ -11,7 +11,7 @@ from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.weight_format import BFLOAT16, W8A8_FLOAT_ATTENTION, WeightFormat
 from longcat_ascend.errors import UserError
 from longcat_ascend.spec.engine import EngineSpec
-from longcat_ascend.spec.limits import MAX_NUM_SEQS, fill_devices
+from longcat_ascend.spec.limits import fill_devices
 
 _MAX_RANKS = 1024
 _LIMITS = {
@@ -19,8 +19,8 @@ _LIMITS = {
     "data_parallel_size": _MAX_RANKS,
     "decode_context_parallel_size": 64,
     "kv_offloading_size": 65_536,
-    "max_num_seqs": MAX_NUM_SEQS,
-    "max_num_batched_tokens": 32_768,
+    "max_num_seqs": 8192,
+    "max_num_batched_tokens": 1_048_576,
     "gpu_memory_utilization": 1,
 }
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from longcat_ascend.errors import UserError
 from longcat_ascend.spec.chips import Chip
-from longcat_ascend.spec.limits import MAX_NUM_SEQS, check_sizes
+from longcat_ascend.spec.limits import check_sizes
 from longcat_ascend.spec.memory import MemoryBudget
 from longcat_ascend.spec.speed import SpeedEstimate
 
@@ -21,6 +21,7 @@ GIVES_UP = {
     DATA_PARALLEL: "A prompt prefills on fewer devices and stalls the other ranks. Each rank has its own prefix cache.",
     REPLICAS: "Each replica repeats the weights and prefills on fewer devices. They need a balancer in front.",
 }
+_MAX_NUM_SEQS = 512  # with three drafts each, they fill a default step
 _WIDEST = 16  # tensor parallel beyond this leaves a node of any chip
 
 
@@ -93,7 +94,7 @@ def _layouts(asked: MemoryBudget, given: Mapping[str, Any], devices: int, chip: 
         }
         if any(given.get(name, size) != size for name, size in shape.items()):
             continue
-        slots = min(max(math.ceil(load.requests / (replicas * data)), asked.engine.max_num_seqs), MAX_NUM_SEQS)
+        slots = min(max(math.ceil(load.requests / (replicas * data)), asked.engine.max_num_seqs), _MAX_NUM_SEQS)
         budget = asked.changed(**shape, enable_expert_parallel=data > 1, max_num_seqs=given.get("max_num_seqs", slots))
         with suppress(UserError):
             check_sizes(budget.config, budget.engine)

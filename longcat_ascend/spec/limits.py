@@ -8,7 +8,6 @@ from longcat_ascend.errors import UserError
 from longcat_ascend.spec.engine import EngineSpec
 
 PAGE = 128  # tokens in a page of the caches
-MAX_NUM_SEQS = 512  # with three drafts each, they fill a default step
 EXPERT_TOKENS_AT_ONCE = 8192  # more go through the experts in runs, which bounds their memory
 KV_TILE = 128  # an int8 KV cache has one scale for this many values
 _FIXED_BY_THE_OPS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}

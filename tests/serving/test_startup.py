@@ -61,9 +61,9 @@ def test_optimisation_level_zero_means_no_graphs(small):
 @pytest.mark.parametrize(
     ("chosen", "decodes", "prefills"),
     [
-        ({}, [1, 2, 4, 8, 12], [64, 128, 256]),
+        ({}, [1, 2, 4, 6, 12], [64, 128, 256]),
         ({"decode_cudagraph_capture_request_sizes": [1, 3]}, [1, 3], [64, 128, 256]),
-        ({"prefill_cudagraph_capture_token_sizes": [100]}, [1, 2, 4, 8, 12], [100]),
+        ({"prefill_cudagraph_capture_token_sizes": [100]}, [1, 2, 4, 6, 12], [100]),
     ],
 )
 def test_choosing_one_kind_of_graph_sizes_keeps_the_other_kinds_defaults(small, chosen, decodes, prefills):
