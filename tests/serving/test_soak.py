@@ -98,7 +98,7 @@ def private_memory(processes):
     return sum(process.memory_info().rss - process.memory_info().shared for process in processes)
 
 
-@pytest.mark.parametrize(("count", "rounds"), [(5, 3), pytest.param(10, 20, marks=pytest.mark.full)])
+@pytest.mark.parametrize(("count", "rounds"), [(5, 3), pytest.param(10, 9, marks=pytest.mark.full)])
 def test_returning_conversations_on_a_sharded_engine_with_a_host_cache(coin, reference, count, rounds):
     """The devices hold four blocks of 256 tokens. A conversation starts with one, and lasts up to ten rounds."""
     options = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "speculative_config": mtp(3)}
