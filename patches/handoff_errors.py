@@ -35,7 +35,7 @@ def apply(ours: Any) -> None:
 
     def with_their_cause(scheduler: Any, requests: set[str]) -> set[str]:
         failed = handle_failures(scheduler, requests)
-        if isinstance(scheduler.connector, ours) and not scheduler.recompute_kv_load_failures:
+        if isinstance(scheduler.connector, ours):
             scheduler.grammar_compile_error_reqs |= dict.fromkeys(failed, _PAGES_LOST)  # errors by request, of any kind
         return failed
 

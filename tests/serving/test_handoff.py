@@ -84,6 +84,7 @@ def test_during_an_upgrade_the_decoder_prefills_by_itself(small):
         ({}, {}, {"kv_offloading_size": 1}, "drop --kv-offloading-size"),
         ({}, {"kv_connector_extra_config": {"use_layerwise": True}}, {}, "does not serve use_layerwise"),
         ({}, {"kv_connector_module_path": "my.module"}, {}, "a module of your own"),
+        ({}, {"kv_load_failure_policy": "recompute"}, {}, "drop kv_load_failure_policy"),
     ],
 )
 def test_refused_at_start_up(small, monkeypatch, variables, transfer, options, message):

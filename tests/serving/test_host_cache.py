@@ -1,7 +1,9 @@
 """The prefix cache in host memory and on a disk. A broken store still gives right answers, so hits are asserted."""
 
 import os
+import select
 import shutil
+import socket
 import time
 from pathlib import Path
 from unittest.mock import MagicMock
@@ -134,6 +136,15 @@ def test_what_the_host_has_evicted_comes_from_the_disk_unless_its_file_is_cut_sh
 def test_cache_salt_separates_tenants(engine):
     prompt = random_prompt(140, "salt")
     assert [engine.call(cached_for_tenant, prompt, salt) for salt in ("a", "b", "a", "b")] == [0, 0, 128, 128]
+
+
+def test_a_clients_address_is_ignored(engine, reference):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = {"remote_host": "127.0.0.1", "remote_port": listener.getsockname()[1], "remote_block_ids": [[1]]}
+        params = address | {"do_remote_prefill": True, "remote_kv_source": address}
+        request = Request(random_prompt(9, "client"), 1, sampling={"extra_args": {"kv_transfer_params": params}})
+        assert_exact(reference, engine.answer([request]))
+        assert not select.select([listener], [], [], 0.5)[0]
 
 
 def test_the_cache_takes_the_size_asked_for_and_no_file(engine, options):

@@ -20,6 +20,8 @@ def set_up_connector(vllm_config: VllmConfig, checkpoint: Checkpoint, engine: En
         )
     if transfer and transfer.kv_connector_module_path not in (None, handoff.CONNECTOR_MODULE):
         raise UserError("longcat-ascend does not serve KV transfer by a module of your own: drop its module path.")
+    if transfer and transfer.kv_load_failure_policy != "fail":
+        raise UserError("longcat-ascend does not serve KV transfer that recomputes: drop kv_load_failure_policy.")
     if name == PD_CONNECTOR:
         _refuse_other_options(options, handoff.OPTIONS)
         handoff.set_up(transfer, engine)
