@@ -1,5 +1,6 @@
 """What one block needs to run outside an engine: seeded weights, caches, and steps like the runner's."""
 
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -19,7 +20,6 @@ from longcat_ascend.comparison import Judge, Measure, Precision
 from longcat_ascend.comparison.judge import positions
 from longcat_ascend.maths.int8 import quantize_rows
 from longcat_ascend.model.attention.paged_cache import IndexerCache, PagedBatch, PagedCache, Size
-from longcat_ascend.model.attention.sharded_spread import MOST_FETCHED_TOKENS
 from longcat_ascend.model.attention.step import Step, StepPlanner
 from longcat_ascend.model.load_context import LoadContext
 from longcat_ascend.model.parallel import Shard, TokenLayout
@@ -148,7 +148,7 @@ class Fixture:
             sizes, table, first = [Size(0, 0), *sizes], torch.cat([torch.zeros_like(table[:1]), table]), 1
         counts, lengths = [size.queries for size in sizes], [size.keys for size in sizes]
         if not padding:  # the first request seems to be decoding, and too long to fetch its pages
-            sizes[first] = Size(counts[first], MOST_FETCHED_TOKENS + 1)
+            sizes[first] = Size(counts[first], sys.maxsize)
         slots = torch.cat([self._slots[rows], torch.full((padding,), -1)])
         parts = torch.tensor(counts).cumsum(0), torch.tensor(lengths), table, slots
         ends, key_lengths, table, slots = (self.on_device(part.int()) for part in parts)

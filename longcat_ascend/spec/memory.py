@@ -14,6 +14,7 @@ from longcat_ascend.spec.chips import GIB
 from longcat_ascend.spec.engine import EngineSpec
 from longcat_ascend.spec.kernel_options import KernelOptions, choice
 from longcat_ascend.spec.limits import EXPERT_TOKENS_AT_ONCE, PAGE, int8_kv_row_bytes
+from longcat_ascend.spec.sharding import FETCHED_FOR_A_TOKEN, most_selected
 
 USEFUL_CONTEXT = 262_144
 TABLES = "n-gram tables"
@@ -83,13 +84,19 @@ class MemoryBudget:
     def activations(self) -> int:
         """The peak of vLLM's measuring run: a full step's experts or attention, or sampling for every request."""
         config, engine, row = self.config, self.engine, self.config.hidden_size * self._float_bytes
-        ranks = engine.tensor_parallel_size
-        own_rows = math.ceil(engine.chunk / ranks) if self.splits_tokens else engine.chunk
-        selection = own_rows * config.index_topk * 8 + engine.max_num_seqs * self._max_model_len // 4
-        in_a_layer = max(self._experts_peak() + own_rows * 5 * row, self._attention_peak() + own_rows * 8 * row)
+        own_rows = math.ceil(engine.chunk / engine.tensor_parallel_size) if self.splits_tokens else engine.chunk
+        # The second attention runs beside the experts' result and, with several ranks, their gathered input.
+        attention = self._attention_peak() + own_rows * 7 * row + engine.max_tokens * row * (1 + (engine.ranks > 1))
+        in_a_layer = max(self._experts_peak() + own_rows * 5 * row, attention) + self._selections(own_rows)
         sampler = min(engine.max_num_seqs, engine.chunk) * config.vocab_size * _SAMPLER_BYTES_PER_LOGIT
         lookback = self._max_model_len * config.oe_neighbor_num * 16  # made in that run
-        return max(in_a_layer + selection, sampler + engine.chunk * row) + lookback
+        return max(in_a_layer, sampler + engine.chunk * row) + lookback
+
+    def _selections(self, own_rows: int) -> int:
+        """The step's fixed positions, a layer's selected ones, and the indexer's table of 16-token pages."""
+        config, engine, sharing = self.config, self.engine, self.engine.decode_context_parallel_size
+        sent = engine.chunk * most_selected(config, sharing) if sharing > 1 else 0
+        return 4 * (2 * own_rows * config.index_topk + sent + engine.max_num_seqs * self._max_model_len // 16)
 
     def _experts_peak(self) -> int:
         """Each choice has a row before and after a projection. With several ranks, all tokens are gathered too."""
@@ -100,13 +107,18 @@ class MemoryBudget:
         return min(engine.max_tokens, EXPERT_TOKENS_AT_ONCE) * config.moe_topk * choice + gathered
 
     def _attention_peak(self) -> int:
-        """A head's query and result, in their wide and narrow forms; for a sharded KV cache, the others' parts too."""
+        """Each head's query and result, and the largest thing that lives beside them."""
         config, engine = self.config, self.engine
-        widths = 2 * (config.kv_lora_rank + config.qk_nope_head_dim) + config.qk_rope_head_dim
-        own = engine.chunk * config.num_attention_heads // engine.tensor_parallel_size * widths * self._float_bytes
-        if engine.decode_context_parallel_size == 1:
-            return own
-        return own + engine.chunk * config.num_attention_heads * 1700 * self._float_bytes
+        heads = engine.chunk * config.num_attention_heads * self._float_bytes
+        own, result = heads // engine.tensor_parallel_size, config.kv_lora_rank
+        query = result + config.qk_rope_head_dim
+        # An int8 cache's op takes a joined copy of the query. Otherwise, the narrow forms of both count.
+        beside = own * (query if engine.int8_kv_cache else config.qk_nope_head_dim + config.v_head_dim)
+        if engine.decode_context_parallel_size > 1:
+            pages = min(FETCHED_FOR_A_TOKEN * engine.chunk, engine.max_num_seqs * self._max_model_len) * self._kv_row
+            parts = (3 * heads + 2 * own) * result  # of sent queries: as computed, sent, received and merged
+            beside = max(pages, parts)
+        return own * (query + result) + beside
 
     def runtime(self) -> int:
         return int(self.device_bytes * _RUNTIME_SHARE)
@@ -140,10 +152,8 @@ class MemoryBudget:
         return PAGE * self.engine.decode_context_parallel_size
 
     def block_bytes(self) -> int:
-        config, engine = self.config, self.engine
-        float_row = (config.kv_lora_rank + config.qk_rope_head_dim) * self._float_bytes
-        kv_row = int8_kv_row_bytes(config) if engine.int8_kv_cache else float_row
-        return PAGE * (2 * config.num_layers + engine.draft_tokens) * kv_row + self.indexer_block_bytes()
+        caches = 2 * self.config.num_layers + self.engine.draft_tokens
+        return PAGE * caches * self._kv_row + self.indexer_block_bytes()
 
     def indexer_block_bytes(self) -> int:
         """The indexer cache is whole on every rank, even where the KV cache is sharded."""
@@ -189,10 +199,12 @@ class MemoryBudget:
         on_device = self.changed(ngram_tables="device")
         if cache_bytes:
             return on_device.room_for_cache() < cache_bytes
+        are_large = on_device.weights()[TABLES] > on_device.room_for_cache() / 10
+        if are_large and self.engine.decode_context_parallel_size > 1:  # the user shards the cache to hold more
+            return True
         if self.engine.max_model_len:
             return on_device.longest_context() < self.engine.max_model_len
-        is_short = on_device.longest_context() < min(USEFUL_CONTEXT, self.config.max_position_embeddings)
-        return is_short and on_device.weights()[TABLES] > on_device.room_for_cache() / 10
+        return are_large and on_device.longest_context() < min(USEFUL_CONTEXT, self.config.max_position_embeddings)
 
     def placed(self) -> "MemoryBudget":
         """With the tables where the engine would put them. The token split gives way if --max-model-len needs that."""
@@ -207,6 +219,11 @@ class MemoryBudget:
         return (
             self.may_split_tokens and KernelOptions.fastest(self.config, self.engine.tensor_parallel_size).split_tokens
         )
+
+    @property
+    def _kv_row(self) -> int:
+        float_row = (self.config.kv_lora_rank + self.config.qk_rope_head_dim) * self._float_bytes
+        return int8_kv_row_bytes(self.config) if self.engine.int8_kv_cache else float_row
 
     @property
     def _float_bytes(self) -> int:
@@ -224,9 +241,8 @@ def _elements(config: LongcatConfig, weight_format: WeightFormat) -> Counter[tup
     for name, (dtype, shape) in tensor_specs(config, weight_format).items():
         if ".experts." in name and ".experts.0." not in name:  # a layer's experts are all alike
             continue
-        part, split = (
-            next(v for pattern, v in table.items() if re.search(pattern, name)) for table in (_PARTS, _SPLITS)
-        )
+        part = next(part for pattern, part in _PARTS.items() if re.search(pattern, name))
+        split = next(split for pattern, split in _SPLITS.items() if re.search(pattern, name))
         is_expert = ".experts." in name
         dtype = "BF16" if is_expert and name.endswith("down_proj.weight_scale") else dtype
         if part:

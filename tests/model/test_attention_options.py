@@ -97,8 +97,18 @@ def test_the_ranks_hold_each_selected_key_once_even_if_one_has_all_that_were_sco
     positions = torch.tensor(rows, dtype=torch.int32, device="npu")[:, None]
     for rank in range(ranks):
         here = {p: local for local, p in enumerate(p for p in range(length) if p // PAGE % ranks == rank)}
-        for shard in (kind(config, Shard(rank, ranks)) for kind in (CacheShard, FusedCacheShard)):
+        for shard in (kind(config, Shard(rank, ranks), chunk=1) for kind in (CacheShard, FusedCacheShard)):
             assert shard.lengths(torch.tensor([length])).tolist() == [len(here)]
             for row, found in zip(rows, shard.held(positions)[:, 0].tolist(), strict=True):
                 expected = sorted(here[p] for p in row if p in here)
                 assert (sorted(found[: len(expected)]), set(found[len(expected) :]) - {-1}) == (expected, set())
+
+
+def test_prefills_fetch_their_pages_while_that_is_cheaper_and_there_is_room():
+    from longcat_ascend.model.attention.paged_cache import Size
+    from longcat_ascend.model.attention.sharded_spread import count_fetching
+
+    decode, short_turn, chunk = Size(4, 131_072), Size(100, 131_072), Size(4000, 500_000)
+    assert count_fetching([decode, short_turn, Size(100, 2000), chunk], room=786_432) == 2
+    assert count_fetching([decode, chunk, chunk], room=786_432) == 1
+    assert count_fetching([chunk], room=262_144) == 0

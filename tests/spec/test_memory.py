@@ -13,6 +13,7 @@ from longcat_ascend.checkpoint.weight_format import W8A8
 from longcat_ascend.emulator.settings import Settings
 from longcat_ascend.spec import memory
 from longcat_ascend.spec.engine import EngineSpec
+from longcat_ascend.spec.limits import PAGE
 from longcat_ascend.spec.memory import MemoryBudget
 from tests.engine import Engine
 
@@ -36,6 +37,13 @@ def context_of(llm):
             {"weight_format": W8A8, "draft_tokens": 3, "max_num_seqs": 4, **INT8_CACHES},
             False,
             id="two-layers",
+        ),
+        pytest.param(
+            TWO_LAYERS,
+            {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "draft_tokens": 3, "max_num_seqs": 4},
+            False,
+            id="sharded",
+            marks=full,
         ),
         pytest.param({}, {"weight_format": W8A8}, True, id="w8a8-on-one", marks=full),
         pytest.param({}, {"tensor_parallel_size": 2}, True, id="bf16-on-two", marks=full),
@@ -72,7 +80,7 @@ def test_the_counts_are_within_2_percent_of_the_engines(tmp_path, sizes, changes
         devices.variables(),
         defaults=options,
     ) as e:
-        cards, context = e.workers("memory"), e.call(context_of)
+        ranks, context = e.workers("memory"), e.call(context_of)
 
     counted = {
         "weights": sum(setup.weights().values()),
@@ -81,12 +89,12 @@ def test_the_counts_are_within_2_percent_of_the_engines(tmp_path, sizes, changes
         "host tables": setup.host_memory()[memory.TABLES],
         "token table": setup.token_table(),
     }
-    print(f"\ncontext: {context:,} in the engine, {setup.longest_context():,} planned; {cards[0]}; {counted}")
-    for card in cards:
-        assert {part: card[part] for part in counted} == pytest.approx(counted, rel=0.02)
-        assert card["cache"] == card["cache tokens"] * setup.cache_per_token()
+    print(f"\ncontext: {context:,} in the engine, {setup.longest_context():,} planned; {ranks[0]}; {counted}")
+    for rank in ranks:
+        assert {part: rank[part] for part in counted} == pytest.approx(counted, rel=0.02)
+        assert rank["cache"] == rank["cache tokens"] // PAGE * setup.block_bytes()
         in_all = counted["weights"] + counted["cache"] + setup.request_state()
-        assert card["allocated"] == pytest.approx(in_all, rel=0.02)
+        assert rank["allocated"] == pytest.approx(in_all, rel=0.02)
     assert context >= setup.longest_context() >= memory.USEFUL_CONTEXT
 
 
@@ -138,3 +146,10 @@ def test_no_saving_and_no_further_device_shortens_the_context(ranks, gib, saving
     changes = SAVINGS | {"tensor_parallel_size": 2 * ranks}
     another = data.draw(st.sampled_from([*changes]))
     assert budget.changed(**{another: changes[another]}).longest_context() >= budget.longest_context()
+
+
+def test_a_sharded_cache_moves_large_tables_to_the_host_and_holds_36_long_conversations():
+    sharded = REAL.changed(tensor_parallel_size=8, decode_context_parallel_size=8, draft_tokens=3).placed()
+    assert sharded.engine.has_host_tables
+    assert sharded.requests_at_once(131_072) >= 36
+    assert not sharded.changed(decode_context_parallel_size=1, ngram_tables="auto").placed().engine.has_host_tables

@@ -10,6 +10,7 @@ from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.model.attention.kv_cache import Part
 from longcat_ascend.model.parallel import Shard, all_reduce
 from longcat_ascend.spec.limits import PAGE
+from longcat_ascend.spec.sharding import FETCHED_FOR_A_TOKEN, most_selected
 
 _LEAST_WEIGHT = -1e38  # finite, so that padding, which has no key on any rank, gives zeros and not NaN
 
@@ -17,15 +18,9 @@ _LEAST_WEIGHT = -1e38  # finite, so that padding, which has no key on any rank, 
 class CacheShard:
     """This rank's pages, and how answers from every rank's are merged: in plain ops."""
 
-    def __init__(self, config: LongcatConfig, shard: Shard) -> None:
+    def __init__(self, config: LongcatConfig, shard: Shard, chunk: int) -> None:
         self.rank, self.ranks, self.block = shard.rank, shard.count, shard.count * PAGE
-        sinks, window = config.index_init_tokens, config.index_local_tokens
-        sparse = config.index_topk - sinks - window + self._most_of(sinks) + self._most_of(window)
-        self.most_selected = max(sparse, self._most_of(config.index_topk))  # the op spends time on each -1 too
-
-    def _most_of(self, run: int) -> int:
-        """The most of that many consecutive positions that one rank can hold."""
-        return run // self.block * PAGE + min(run % self.block, PAGE)
+        self.most_fetched, self.most_selected = FETCHED_FOR_A_TOKEN * chunk, most_selected(config, shard.count)
 
     def lengths(self, key_lengths: Tensor) -> Tensor:
         """How many of each request's keys are here."""
@@ -37,7 +32,7 @@ class CacheShard:
         return all_reduce(whole.int().masked_fill(slots < 0, 0)).long() - 1
 
     def held(self, positions: Tensor) -> Tensor:
-        """Those that are here, as this rank numbers them, then -1."""
+        """Those that are here, as this rank numbers them, then -1. The attention op spends time on each -1 too."""
         return self._renumber(positions)[..., : self.most_selected].contiguous()
 
     def _renumber(self, positions: Tensor) -> Tensor:

@@ -17,8 +17,7 @@ from longcat_ascend.model.attention.sharded_cache import CacheShard
 from longcat_ascend.model.attention.spread import ByHeads, ByTokens, ReaderFor, Selection
 from longcat_ascend.model.parallel import TokenLayout
 
-MOST_FETCHED_TOKENS = 262_144  # bounds the memory of one attention's fetched pages
-FETCHED_FOR_A_QUERY = 256  # fetching this many keys costs about as much as sending one query round
+_FETCHED_FOR_A_QUERY = 256  # fetching this many keys costs about as much as sending one query round
 
 
 class ByPages(ByHeads):
@@ -45,7 +44,7 @@ class ByTokensAndPages(ByTokens):
 
     def __init__(self, batch: PagedBatch, tokens: TokenLayout, shard: CacheShard, reader_for: ReaderFor) -> None:
         super().__init__(batch, tokens)
-        fetching = count_fetching(batch.sizes)
+        fetching = count_fetching(batch.sizes, shard.most_fetched)
         senders = batch.of_requests(slice(len(batch.query_ends) - fetching))
         self.shard, self.local = shard, replace(senders, key_lengths=shard.lengths(senders.key_lengths))
         self.fetched = FetchedPages(batch, self.batch, fetching, shard, reader_for) if fetching else None
@@ -69,14 +68,14 @@ class ByTokensAndPages(ByTokens):
 
     def _send(self, cache: KVCache, query: Query, selection: Selection) -> Tensor:
         assert selection.on_this_rank is not None
-        sent = _all_gather(query.rows(slice(self.sent_by_each)), dim=0)
-        mixed, maximum, total = cache.attend_in_part(sent, selection.on_this_rank, self.local, cache.pages)
+        own = query.rows(slice(self.sent_by_each))
+        part = cache.attend_in_part(_all_gather(own, dim=0), selection.on_this_rank, self.local, cache.pages)
+        part = Part(self._as_heads(part.mixed), *(self._as_heads(x[0])[None] for x in (part.maximum, part.total)))
+        return self.shard.merge(part)
 
-        def as_heads(x: Tensor) -> Tensor:
-            """The merge deals out heads, so each rank's run of tokens poses as its heads."""
-            return x.unflatten(0, (self.shard.ranks, -1)).transpose(0, 1).flatten(1, 2)
-
-        return self.shard.merge(Part(as_heads(mixed), as_heads(maximum[0])[None], as_heads(total[0])[None]))
+    def _as_heads(self, x: Tensor) -> Tensor:
+        """The merge deals out heads, so each rank's run of tokens poses as its heads."""
+        return x.unflatten(0, (self.shard.ranks, -1)).transpose(0, 1).flatten(1, 2)
 
 
 class FetchedPages:
@@ -101,11 +100,10 @@ class FetchedPages:
         return self.reader.attend(cache, query, positions, pages)
 
 
-def count_fetching(sizes: Sequence[Size]) -> int:
+def count_fetching(sizes: Sequence[Size], room: int) -> int:
     """How many of a batch's last requests are better off fetching their pages, and have room to."""
-    room = MOST_FETCHED_TOKENS
     for count, size in enumerate(reversed(sizes)):
-        if size.keys > min(room, size.queries * FETCHED_FOR_A_QUERY):
+        if size.keys > min(room, size.queries * _FETCHED_FOR_A_QUERY):
             return count
         room -= size.keys
     return len(sizes)

@@ -1,5 +1,6 @@
 """Work that is done once in a step, for all layers."""
 
+import sys
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,12 +15,7 @@ from longcat_ascend.model.attention.readers import SparseReader, densest_reader
 from longcat_ascend.model.attention.rope import Rotation
 from longcat_ascend.model.attention.selection import SelectionPlan, SelectionPlanner
 from longcat_ascend.model.attention.sharded_cache import CacheShard, FusedCacheShard
-from longcat_ascend.model.attention.sharded_spread import (
-    FETCHED_FOR_A_QUERY,
-    MOST_FETCHED_TOKENS,
-    ByPages,
-    ByTokensAndPages,
-)
+from longcat_ascend.model.attention.sharded_spread import ByPages, ByTokensAndPages
 from longcat_ascend.model.attention.spread import KEYS_AT_ONCE, ByHeads, ByKeys, ByTokens, ReaderFor
 from longcat_ascend.model.load_context import LoadContext
 from longcat_ascend.model.parallel import TokenLayout
@@ -49,7 +45,7 @@ class StepPlanner(nn.Module):
         self.longest = self.engine.max_model_len or config.max_position_embeddings
         sharing = self.engine.decode_context_parallel_size
         shard_class = FusedCacheShard if self.kernels.dcp_kernels else CacheShard
-        self.cache_shard = shard_class(config, context.tp_shard) if sharing > 1 else None
+        self.cache_shard = shard_class(config, context.tp_shard, self.engine.chunk) if sharing > 1 else None
         may_be_dense = self.kernels.dense_window and not self.engine.int8_kv_cache  # the dense op reads no int8 rows
         self.reader_for: ReaderFor = partial(densest_reader, config) if may_be_dense else SparseReader
         # Angles are formed in each step: a table for 983,040 positions would take 0.7 GiB.
@@ -103,8 +99,8 @@ class StepPlanner(nn.Module):
         """Takes as much memory as any real batch of `count` tokens, but reads no key and writes none."""
         requests, sharing = self.engine.max_num_seqs, self.engine.decode_context_parallel_size
         sent = count // sharing  # a whole run of queries is sent round, and the rest fetch all that they may
-        fetched = min(MOST_FETCHED_TOKENS, requests * self.longest, (count - sent) * FETCHED_FOR_A_QUERY)
-        sizes = [Size(sent, MOST_FETCHED_TOKENS + 1), *[Size(0, 0)] * requests, Size(count - sent, fetched)]
+        fetched = min(self.cache_shard.most_fetched, requests * self.longest) if self.cache_shard else 0
+        sizes = [Size(sent, sys.maxsize), *[Size(0, 0)] * requests, Size(count - sent, fetched)]
 
         def filled(value: int, *shape: int) -> torch.Tensor:
             return torch.full(shape, value, dtype=torch.int32, device=self.device)
