@@ -38,12 +38,14 @@ class StandIn:
         self.url = "http://{}:{}".format(*listener.getsockname())
         self.status = 200
         self.posts = []
+        self.handoffs = 0  # whatever it answered
 
     async def answer(self, request):
         keys = {request.headers.get("authorization", "").removeprefix("Bearer "), request.headers.get("x-api-key")}
         if KEY not in keys and request.url.path != "/health":
             return JSONResponse({}, 401)
         place = f"{self.url} rank {request.headers.get(RANK_HEADER)}"
+        self.handoffs += b"signature" in await request.body()
         if request.method == "POST" and self.status == 200:
             self.posts.append(post := SimpleNamespace(place=place, body=await request.body()))
             if b"too long" in post.body:

@@ -268,3 +268,17 @@ def test_apart_no_request_is_lost_as_the_prefillers_drain(tmp_path):
         for decoder in cluster.decoders:
             decoder.status = 503
         assert {response.status_code for response in requests()} == {503}
+
+
+def test_a_hand_off_reaches_one_decoder_only_and_the_request_is_still_answered(tmp_path):
+    with apart_cluster(tmp_path, 2) as cluster:
+        failing, other = cluster.decoders
+        failing.status = 503
+        for number in range(200):
+            before = failing.handoffs + other.handoffs
+            assert send(cluster.url, "responses", {"input": str(number)}).ok
+            assert failing.handoffs + other.handoffs - before == 1
+            if failing.handoffs:
+                break
+            time.sleep(0.1)  # a health check may have set it aside for some seconds
+        assert failing.handoffs

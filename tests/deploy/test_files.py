@@ -117,6 +117,7 @@ def test_only_a_groups_leader_is_probed_scraped_and_sent_requests():
     for pod, leads in ((group["leaderTemplate"], True), (group["workerTemplate"], False)):
         assert [selector.items() <= pod["metadata"]["labels"].items() for selector in selectors] == [leads, leads]
         assert ("livenessProbe" in pod["spec"]["containers"][0]) == leads
+        assert "hostPath" in next(volume for volume in pod["spec"]["volumes"] if volume["name"] == "cache")
 
 
 def test_the_engines_pods_take_a_scheduler_labels_and_room_for_the_host_cache():

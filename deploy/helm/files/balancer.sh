@@ -75,7 +75,8 @@ EOF
 # two more copies of this script, which find the engines, keep conversations in place and avoid one that drains.
 start_router() {
     LONGCAT_LISTEN=127.0.0.1:$prefill_port LONGCAT_REPLICAS=$prefillers sh "$0" "$@" &
-    LONGCAT_LISTEN=127.0.0.1:$decode_port sh "$0" "$@" &
+    # A decoder that fails may have had the pages freed already, so no other decoder gets the same hand-off.
+    LONGCAT_LISTEN=127.0.0.1:$decode_port RESEND='' sh "$0" "$@" &
     # It guards none of its routes, hence loopback. With --api-key it would lend that key to clients that have none.
     while kill -0 $$ 2>/dev/null; do
         vllm-router --host 127.0.0.1 --port "$router_port" --prometheus-port "$metrics_port" --log-level warning \
@@ -186,7 +187,7 @@ http {
         proxy_connect_timeout 3s;
         proxy_read_timeout 1h;
         # Try another replica if this one is down or draining, as long as the client has been sent nothing.
-        proxy_next_upstream error timeout http_503 non_idempotent;
+        proxy_next_upstream error timeout http_503 ${RESEND-non_idempotent};
         proxy_next_upstream_tries 3;
         location = /health { proxy_pass http://replicas; }
         location / { return 404; }

@@ -99,7 +99,12 @@ spec:
     - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote .Values.sharedMemory }}}}
     {{- end }}
     - {name: device-logs, emptyDir: {}}
-    - {name: cache, emptyDir: {}} {{- /* outlives a crash, so the self-test remembers the trial that caused it */}}
+    {{- /* It must outlive a crash, so that the self-test remembers the cause. A group's pods do not. */}}
+    {{- if $group }}
+    - {name: cache, hostPath: {path: /var/cache/longcat-ascend, type: DirectoryOrCreate}}
+    {{- else }}
+    - {name: cache, emptyDir: {}}
+    {{- end }}
     {{- range $index, $path := $paths }}
     - {name: driver-{{ $index }}, hostPath: {path: {{ quote $path }}}}
     {{- end }}
