@@ -5,7 +5,7 @@ services:
     extends:
       file: devices.yaml
       service: devices-${DEVICES:-8}
-    image: ${IMAGE:-longcat-ascend:0.1.0}
+    image: ${IMAGE:-longcat-ascend:0.2.0}
     build:
       context: ../..
       dockerfile: deploy/Dockerfile

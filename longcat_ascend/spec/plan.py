@@ -20,7 +20,7 @@ TYPICAL_CONTEXTS = (8192, 32_768, 131_072)
 _FAR_MORE = 2  # times as many requests
 _MANY = 1 << 20  # requests: more than any layout holds
 _ONE_GROUP = 8  # devices. A larger engine shards its KV cache unasked, if the context needs that.
-_HIGHEST_UTILIZATION = 0.95  # safe, since the engine reserves what vLLM does not measure
+_HIGHER_UTILIZATIONS = (0.93, 0.94, 0.95)  # safe, since the engine reserves what vLLM does not measure
 _MAX_DEVICES = 128  # that an alternative may ask for
 _FIRST_PORT, _FIRST_HCCL_PORT = 8000, 60_000
 _SAVINGS: dict[str, dict[str, Any]] = {
@@ -65,7 +65,7 @@ def settled(asked: MemoryBudget, given: dict[str, Any] | None = None) -> MemoryB
     shapes = [asked]
     if is_large and "decode_context_parallel_size" not in given:
         shapes.append(asked.changed(decode_context_parallel_size=engine.tensor_parallel_size))
-    shares = (engine.gpu_memory_utilization, given.get("gpu_memory_utilization", _HIGHEST_UTILIZATION))
+    shares = (engine.gpu_memory_utilization, *(() if "gpu_memory_utilization" in given else _HIGHER_UTILIZATIONS))
     # Left alone, the engine keeps the tables on the devices. Asked for the full context, it moves them.
     budgets = [
         shape.changed(gpu_memory_utilization=share, max_model_len=length).placed()
