@@ -2,17 +2,18 @@
 
 import contextlib
 import dataclasses
+import inspect
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch_npu
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from longcat_ascend.emulator.ops.kernels import KERNELS
 from longcat_ascend.emulator.trace import Event, Operand
 from longcat_ascend.patches import check_switches
+from longcat_ascend.patches.torch_dispatch import TorchDispatchMode, op_name, tree_leaves
 from longcat_ascend.selftest.graph_trials import captured
 
 _CALLS_IN_A_GRAPH, _REPLAYS = 8, 3
@@ -45,12 +46,12 @@ class _FirstCalls(TorchDispatchMode):
         self.calls: dict[tuple, tuple[Event, float]] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
-        named = kwargs or {}
+        name, named = op_name(op), kwargs or {}
         result = op(*args, **named)
         key = op, *(value.shape for value in tree_leaves((args, named)) if torch.is_tensor(value))
-        if op.namespace in ("npu", "_C_ascend") and "format" not in op.name() and key not in self.calls:
-            given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | named
-            self.calls[key] = _as_event(op._schema.name, given, result), _seconds(lambda: op(*args, **named))
+        if name in KERNELS and "format" not in name and key not in self.calls:
+            given = inspect.signature(KERNELS[name]).bind(*args, **named).arguments
+            self.calls[key] = _as_event(name, given, result), _seconds(lambda: op(*args, **named))
         return result
 
 

@@ -32,7 +32,8 @@ def confirmed(context: LoadContext) -> LoadContext:
     setup = TrialSetup(
         context.config, context.device, precision, context.kernels, context.tp_shard.count, engine=engine
     )
-    circumstances = repr((context.checkpoint.folder, engine, os.environ.get(hccl.VARIABLE)))
+    # Not the engine's repr, in which a set's order differs from one process to the next.
+    circumstances = repr((context.checkpoint.folder, engine.vllm_flags(), os.environ.get(hccl.VARIABLE)))
     return replace(context, kernels=working_kernels(setup, circumstances))
 
 

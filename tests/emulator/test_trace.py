@@ -80,6 +80,6 @@ def test_shapes_only_runs_one_rank_of_a_huge_model_in_little_ram():
     seen = json.loads(subprocess.check_output([sys.executable, "-c", HUGE_MODEL], env=variables))
     half = [64, 1 << 16]
     assert seen["events"] == [["aten::mm", [64, 1 << 17]], ["npu::npu_swiglu", half], ["hccl::all_reduce", half]]
-    assert seen["collective"] == {"group_size": 8, "bytes": 64 << 17}
+    assert seen["collective"] == {"group_size": 8, "group_span": 8, "bytes": 64 << 17}
     assert (seen["ids"], seen["device_gib"], seen["ram_gib"]) == ([1, 1], 32, 0)
     assert "npu_swiglu" in seen["refusal"]

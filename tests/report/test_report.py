@@ -10,6 +10,7 @@ from longcat_ascend.cli import main
 from longcat_ascend.report import run
 from longcat_ascend.report.summary import EMULATED, summary
 from longcat_ascend.report.timing import is_faster
+from tests.model.contexts import load_vllm_ascend
 
 SECRET = 'a "quoted" s3cret'
 
@@ -78,6 +79,22 @@ def test_bad_arguments_are_refused_before_any_work(tmp_path, monkeypatch, capsys
     monkeypatch.chdir(tmp_path)
     assert main(["report", *flags.split()]) == 2
     assert flags.split()[0] in capsys.readouterr().err
+
+
+def test_each_shape_of_a_fused_op_is_timed_once_and_described_for_the_cost_model():
+    load_vllm_ascend()
+    import torch
+    import torch_npu
+
+    from longcat_ascend.report.op_timer import _FirstCalls
+
+    x = torch.ones(3, 64, dtype=torch.bfloat16, device="npu")
+    with _FirstCalls() as timed:
+        for rows in (x, x * 2, x[:1]):
+            torch_npu.npu_rms_norm(rows, x[0], 0.5)
+    (first, seconds), (second, _) = timed.calls.values()
+    assert (first.name, first.scalars, seconds > 0) == ("npu::npu_rms_norm", {"epsilon": 0.5}, True)
+    assert [event.inputs[0].shape for event in (first, second)] == [(3, 64), (1, 64)]
 
 
 def test_a_setting_counts_as_faster_only_beyond_the_noise():

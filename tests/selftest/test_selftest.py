@@ -11,7 +11,8 @@ import torch
 from longcat_ascend.checkpoint import weight_format
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.layout import linear_modules
-from longcat_ascend.checkpoint.synthetic import PUBLISHED, preset_config, write_random
+from longcat_ascend.checkpoint.reader import Checkpoint
+from longcat_ascend.checkpoint.synthetic import PUBLISHED, preset_config, write_random, write_sparse
 from longcat_ascend.comparison import Precision
 from longcat_ascend.errors import UserError
 from longcat_ascend.reference import load
@@ -21,6 +22,7 @@ from longcat_ascend.spec.kernel_options import KernelOptions
 from tests.accuracy.bad_ops import misbehaving
 from tests.accuracy.device import SMALL, as_in_a_worker
 from tests.engine import Engine, Request, assert_exact, random_prompt
+from tests.model.contexts import context_of_checkpoint
 
 pytestmark = pytest.mark.emulator
 BFLOAT16, INT8 = Precision(), Precision(torch.bfloat16, weight_format.W8A8, True, True)
@@ -168,6 +170,17 @@ def test_the_start_after_hccl_failed_in_our_mode_leaves_it_the_default(self_test
         selftest.working_kernels.__wrapped__(setup, "a test")
     hccl.default_expansion_mode(engine, environment)
     assert environment == {}
+
+
+def test_a_crash_is_remembered_by_nothing_that_depends_on_the_hash_seed(vllm_config, tmp_path):
+    from longcat_ascend import selftest
+
+    context = context_of_checkpoint(Checkpoint.open(write_sparse(tmp_path, preset_config("small"))))
+    mixed = dataclasses.replace(weight_format.W8A8, float_groups=frozenset({"one group", "another group"}))
+    with patch.object(selftest, "working_kernels") as working_kernels:
+        for stored in (weight_format.W8A8, mixed):
+            selftest.confirmed(dataclasses.replace(context, engine=EngineSpec(weight_format=stored)))
+    assert len({call.args[1] for call in working_kernels.call_args_list}) == 1
 
 
 def test_int8_that_only_a_later_layer_has_is_tried(self_test, monkeypatch):
