@@ -15,6 +15,7 @@ from vllm.v1.engine.core import EngineCore
 TARGETS = (
     "vllm.v1.engine.core:EngineCore.preprocess_add_request",
     "vllm.v1.core.sched.scheduler:Scheduler._handle_failed_recving",
+    "vllm.v1.core.sched.scheduler:Scheduler._handle_invalid_blocks",
 )
 _PAGES_LOST = RequestError(
     "kv_transfer_failed",
@@ -25,7 +26,7 @@ _PAGES_LOST = RequestError(
 
 @functools.cache
 def apply(ours: Any) -> None:
-    preprocess, handle_failures = EngineCore.preprocess_add_request, Scheduler._handle_failed_recving
+    preprocess = EngineCore.preprocess_add_request
 
     def admitted(core: Any, message: Any) -> tuple[Any, int]:
         request, wave = preprocess(core, message)
@@ -33,10 +34,13 @@ def apply(ours: Any) -> None:
             connector.admit(request)
         return request, wave
 
-    def with_their_cause(scheduler: Any, requests: set[str]) -> set[str]:
-        failed = handle_failures(scheduler, requests)
+    def with_their_cause(scheduler: Any, find_failed: Any, *arguments: Any) -> set[str]:
+        failed = find_failed(scheduler, *arguments)
         if isinstance(scheduler.connector, ours):
             scheduler.grammar_compile_error_reqs |= dict.fromkeys(failed, _PAGES_LOST)  # errors by request, of any kind
         return failed
 
-    EngineCore.preprocess_add_request, Scheduler._handle_failed_recving = admitted, with_their_cause
+    EngineCore.preprocess_add_request = admitted
+    # One rank's lost pages fail a request at once; the request itself is reported only when all ranks are done.
+    Scheduler._handle_invalid_blocks = functools.partialmethod(with_their_cause, Scheduler._handle_invalid_blocks)
+    Scheduler._handle_failed_recving = functools.partialmethod(with_their_cause, Scheduler._handle_failed_recving)

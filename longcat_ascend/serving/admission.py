@@ -14,6 +14,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+from longcat_ascend.serving.kv_connectors import handoff
+
 _PENALTY_RANGE = (1e-6, 1e6)  # beyond it, penalised float32 logits overflow
 
 
@@ -22,6 +24,7 @@ def admit(request: EngineCoreRequest, config: VllmConfig) -> None:
         raise VLLMValidationError("This model takes only text. Send no images, audio or embeddings.")
     _refuse_what_the_engine_cannot_read(request, config.model_config.max_model_len)
     check_sampling(request.sampling_params, config)
+    handoff.steer(request, config)
 
 
 def check_sampling(sampling: SamplingParams, config: VllmConfig) -> None:

@@ -11,7 +11,7 @@ from vllm.exceptions import VLLMValidationError
 
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.checkpoint.synthetic import write_random
-from longcat_ascend.serving.kv_connectors.handoff import SECRET_VARIABLE, Handoffs
+from longcat_ascend.serving.kv_connectors.handoff import SECRET_VARIABLE, Handoffs, steer
 from longcat_ascend.serving.kv_connectors.page_settings import page_settings
 from longcat_ascend.spec.engine import PD_CONNECTOR, EngineSpec
 from tests.serving.handoff import SECRET
@@ -67,6 +67,47 @@ def test_pages_whose_lease_may_be_over_are_not_pulled(small, monkeypatch, second
     params, then = side(small).signed(PARAMS, REQUEST), time.time() + seconds
     monkeypatch.setattr(time, "time", lambda: then)
     assert side(small).claim(params, REQUEST) is None
+
+
+def test_lost_pages_have_their_cause_however_the_ranks_report_them(monkeypatch):
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.core import EngineCore
+
+    from longcat_ascend.patches import handoff_errors
+
+    monkeypatch.setattr(EngineCore, "preprocess_add_request", None)
+    monkeypatch.setattr(Scheduler, "_handle_failed_recving", lambda scheduler, requests: requests)
+    monkeypatch.setattr(Scheduler, "_handle_invalid_blocks", lambda scheduler, blocks, scheduled: {"by one rank"})
+    handoff_errors.apply.__wrapped__(SimpleNamespace)
+    scheduler = Scheduler.__new__(Scheduler)
+    scheduler.connector, scheduler.grammar_compile_error_reqs = SimpleNamespace(), {}
+    scheduler._handle_failed_recving({"by all"})
+    scheduler._handle_invalid_blocks({3}, {})
+    errors = scheduler.grammar_compile_error_reqs
+    assert {name for name, error in errors.items() if error.retryable} == {"by all", "by one rank"}
+
+
+def steered(config, **params):
+    request = SimpleNamespace(data_parallel_rank=None, sampling_params=SimpleNamespace())
+    request.sampling_params.extra_args = {"kv_transfer_params": params}
+    steer(request, config)
+    return request
+
+
+def test_a_hand_off_always_goes_to_the_same_data_parallel_rank(small, monkeypatch):
+    monkeypatch.setenv(SECRET_VARIABLE, SECRET)
+    transfer = {"kv_connector": PD_CONNECTOR, "kv_role": "kv_consumer"}
+    layout = {"data_parallel_size": 2, "enable_expert_parallel": True, "enforce_eager": True}
+    config = configure(small, kv_transfer_config=transfer, **layout)
+    first, again = ([steered(config, signature=str(n)).data_parallel_rank for n in range(20)] for _ in range(2))
+    assert first == again
+    assert set(first) == {0, 1}
+    assert not config.parallel_config.enable_expert_parallel  # or the ranks could fall out of step
+
+
+def test_a_client_cannot_set_its_own_count_of_cached_tokens(small):
+    request = steered(configure(small), do_remote_prefill=True, remote_prefill_cached_tokens=99)
+    assert request.sampling_params.extra_args == {"kv_transfer_params": {"do_remote_prefill": True}}
 
 
 def test_during_an_upgrade_the_decoder_prefills_by_itself(small):

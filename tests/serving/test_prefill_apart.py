@@ -192,6 +192,15 @@ def test_parameters_of_the_wrong_kind_harm_neither_side(pair):
         assert post(pair.prefiller, "/v1/completions", ROUTES["/v1/completions"] | body).ok
 
 
+def test_a_refused_request_under_a_held_ones_id_does_not_end_the_prefiller(pair):
+    prompt = random_prompt(9, "held")
+    params = pair.prefill(prompt)
+    clash = {"model": "absent", "request_id": params["remote_request_id"], "kv_transfer_params": params}
+    assert post(pair.prefiller, "/v1/chat/completions", ROUTES["/v1/chat/completions"] | clash).status_code == 404
+    assert post(pair.prefiller, "/v1/completions", ROUTES["/v1/completions"]).ok
+    pair.decode(prompt, params)
+
+
 def test_pages_are_pulled_once_and_only_for_their_own_prompt(pair, reference):
     prompt, other = random_prompt(100, "once"), random_prompt(100, "other")
     params, before = pair.prefill(prompt), pair.pulled()

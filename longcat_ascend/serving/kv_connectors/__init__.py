@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.errors import UserError
@@ -28,6 +28,18 @@ def set_up_connector(vllm_config: VllmConfig, checkpoint: Checkpoint, engine: En
     elif name or engine.kv_offloading_size is not None:
         _refuse_other_options(options.keys() - host_cache.OWN_OPTIONS, host_cache.OPTIONS)
         host_cache.set_up(vllm_config, checkpoint, engine)
+    if vllm_config.kv_transfer_config:
+        _keep_data_parallel_ranks_in_step(vllm_config)
+
+
+def _keep_data_parallel_ranks_in_step(vllm_config: VllmConfig) -> None:
+    """With a connector, no graphs and this flag, vllm-ascend may stop telling ranks each other's token counts.
+
+    Our collectives need them, and our experts are placed the same without the flag.
+    """
+    graphs_off = vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE
+    if graphs_off or vllm_config.model_config.enforce_eager or vllm_config.optimization_level == 0:
+        vllm_config.parallel_config.enable_expert_parallel = False
 
 
 def _refuse_other_options(given: Collection[str], served: Collection[str]) -> None:

@@ -10,13 +10,14 @@ import json
 import math
 import os
 import time
+import zlib
 from array import array
 from importlib.metadata import version
 from typing import Any
 
 from cachetools import TTLCache
 from vllm import envs
-from vllm.config import KVTransferConfig
+from vllm.config import KVTransferConfig, VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.logger import init_logger
 
@@ -52,6 +53,21 @@ def secret() -> bytes:
             "the API key, which clients know. `openssl rand -hex 32` makes one."
         )
     return os.fsencode(text)
+
+
+def steer(request: Any, config: VllmConfig) -> None:
+    """In the API server, before a request goes to one of the data-parallel ranks."""
+    extras, transfer = request.sampling_params.extra_args or {}, config.kv_transfer_config
+    if not isinstance(params := extras.get("kv_transfer_params"), dict):
+        return
+    parallel = config.parallel_config
+    ranks = parallel.data_parallel_size_local if parallel.local_engines_only else parallel.data_parallel_size
+    if not transfer or transfer.kv_role != "kv_consumer":  # vLLM would report this figure as the request's usage
+        kept = {key: value for key, value in params.items() if key != "remote_prefill_cached_tokens"}
+        request.sampling_params.extra_args = extras | {"kv_transfer_params": kept}
+    elif ranks > 1 and request.data_parallel_rank is None:
+        # Each rank knows only its own claims, so all completions that share a hand-off must meet on one.
+        request.data_parallel_rank = zlib.crc32(ascii(params.get("signature")).encode()) % ranks
 
 
 class Handoffs:

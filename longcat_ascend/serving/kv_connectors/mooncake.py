@@ -4,6 +4,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole, KVConnectorWorkerMetadata
+from vllm.exceptions import VLLMValidationError
 from vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake.connector import MooncakePullConnector
 from vllm_ascend.distributed.kv_transfer.kv_p2p.mooncake.heartbeat import DEFAULT_KV_LEASE_DURATION
 
@@ -34,6 +35,8 @@ class MooncakeConnectorV2(MooncakePullConnector):
         """Before the scheduler sees a request, from whichever route. Raising refuses that request alone."""
         given = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
         if self.kv_transfer_config.is_kv_producer:
+            if request.abort_immediately:  # it bears an id that a client chose, and a duplicate would end the engine
+                raise VLLMValidationError("A prefiller pulls no pages, so it has none to give back.")
             request.kv_transfer_params = {"do_remote_decode": True} if given.get("do_remote_decode") else None
         else:
             request.kv_transfer_params = self.handoffs.claim(given, request) if given.get("do_remote_prefill") else None
