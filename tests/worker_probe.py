@@ -46,6 +46,11 @@ class WorkerProbe:
     def recorded_drafts(self):
         return self.drafts
 
+    def leave_early_draft_positions(self):
+        """As if a short request had just used the drafter's rows."""
+        with torch.inference_mode():
+            self.model_runner.speculator.input_buffers.positions.zero_()
+
     def dummy_run(self):
         self.execute_dummy_batch()
 

@@ -51,10 +51,10 @@ def engine(coin):
         yield engine
 
 
-def assert_exact_with_drafts(engine, reference, requests):
+def assert_exact_with_drafts(engine, reference, requests, between_steps=None):
     """Returns the answers, and how many drafts each step accepted."""
     engine.workers("record_drafts")
-    answers = engine.answer(requests)
+    answers = engine.answer(requests, between_steps)
     assert_exact(reference, answers)
     assert_greedy(reference, answers)
 
@@ -141,7 +141,7 @@ class TestTwoRanks:
         requests = [Request(random_prompt(120 + 3 * number, "split"), 17 - 2 * number) for number in range(8)]
         assert_exact_with_drafts(engine, reference, requests)
 
-    def test_a_long_request_after_a_short_one_in_the_same_rows(self, engine, reference):
+    def test_a_long_request_in_rows_that_a_short_one_had(self, engine, reference):
         """Rows left unused by a rejection must not keep the short request's positions, over 16 pages back."""
-        assert_exact_with_drafts(engine, reference, [Request(random_prompt(5, "short"), 10)])
-        assert_exact_with_drafts(engine, reference, [Request(random_prompt(2201, "long"), 6)])
+        requests = [Request(random_prompt(2201, "long"), 6)]
+        assert_exact_with_drafts(engine, reference, requests, "leave_early_draft_positions")
