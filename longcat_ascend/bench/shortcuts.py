@@ -19,14 +19,14 @@ def take() -> None:
     vars(load_context)["_in_own_memory"] = lambda part, dtype: part  # or every zero of the sparse files is read
     patch.object(selftest, "confirmed", lambda context: context).start()  # it compares floats, and none are computed
     patch.object(host_tables, "shared_bytes", _unfilled).start()
-    patch.object(triton_kernels, "_interpret", _first_program).start()
+    patch.object(triton_kernels, "interpret", _first_program).start()
 
 
 def _unfilled(identity: str, size: int, fill: Any) -> memoryview:
     return memoryview(private_map(size))
 
 
-_interpret = triton_kernels._interpret
+_interpret = triton_kernels.interpret
 
 
 def _first_program(kernel: Any, grid: Any, warmup: bool, **arguments: Any) -> None:
@@ -37,6 +37,6 @@ def _first_program(kernel: Any, grid: Any, warmup: bool, **arguments: Any) -> No
         _interpret(kernel, grid=grid, warmup=warmup, **arguments)
         return
     _interpret(kernel, grid=(1,) * len(grid), warmup=warmup, **arguments)
-    moved = triton_kernels._traffic.get().bytes
+    moved = triton_kernels.current_traffic.get().bytes
     for direction in moved:
         moved[direction] *= int(math.prod(grid))  # a numpy integer would be dropped from the trace

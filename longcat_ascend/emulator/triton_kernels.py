@@ -12,7 +12,7 @@ from triton.runtime import interpreter
 from longcat_ascend.emulator import native, ordering, shapes_only
 from longcat_ascend.emulator.launch import Launch, Named, host_argument
 
-_interpret = interpreter.InterpretedFunction.run
+interpret = interpreter.InterpretedFunction.run
 _skipping = ContextVar("skipping", default=False)
 
 
@@ -48,7 +48,7 @@ class _Traffic:
         return [ordering.Access(self._arguments[n][0], *span, writes) for (n, writes), span in self._spans.items()]
 
 
-_traffic: ContextVar[_Traffic] = ContextVar("traffic")
+current_traffic: ContextVar[_Traffic] = ContextVar("traffic")
 
 
 def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
@@ -61,11 +61,11 @@ def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> 
     arguments = scalars | dict(tensors)
 
     def work() -> list[ordering.Access]:
-        _traffic.set(traffic := _Traffic(name, tensors))
+        current_traffic.set(traffic := _Traffic(name, tensors))
         if shapes_only.skips_triton(kernel.fn.__module__, tensors):
             return []
         with np.errstate(all="ignore"):  # lanes that are masked off overflow and divide by zero
-            _interpret(kernel, grid=grid, warmup=False, **arguments)
+            interpret(kernel, grid=grid, warmup=False, **arguments)
         scalars.update(traffic.bytes)
         return traffic.accesses()
 
@@ -74,7 +74,7 @@ def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> 
 
 def _watched(method: Callable, pointers_at: int, mask_at: int, writes: bool) -> Callable:
     def watched(builder: Any, *args: Any, **kwargs: Any) -> Any:
-        _traffic.get().note(args[pointers_at], args[mask_at], writes)
+        current_traffic.get().note(args[pointers_at], args[mask_at], writes)
         return method(builder, *args, **kwargs)
 
     return watched
