@@ -26,7 +26,7 @@ from longcat_ascend.spec.engine import EngineSpec
 SHALLOW = PUBLISHED | {"num_layers": 5}
 MTP = replace(targets.MTP, raw_config=SHALLOW)
 CHUNK = MTP.spec.chunk
-ONE, MANY, PROMPT = Workload(), Workload(17), Workload(1, 7 * CHUNK + 300, 7 * CHUNK + 300)
+ONE, MANY, PROMPT = Workload(), Workload(19), Workload(1, 7 * CHUNK + 300, 7 * CHUNK + 300)
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_a_decode_step_stays_in_its_graphs_and_never_waits(mtp):
 
 @pytest.mark.emulator
 def test_the_traced_rank_is_not_left_with_a_graphs_padding(mtp):
-    """17 requests run in the graph for 24, so the first ranks each score the keys of three."""
+    """19 requests run in the graph for 24, so the first ranks each score the keys of three."""
     indexer = next(op.work for op in mtp[MANY].steps[0].ops if op.work and op.work.kind == "indexer")
     assert indexer.pairs == pytest.approx(3 * 4 * (4096 - 1040), rel=0.01)
 
@@ -77,7 +77,7 @@ def test_few_layers_and_sampled_chunks_give_the_full_count(mtp):
 @pytest.mark.emulator
 def test_the_answer_comes_first_in_a_few_lines(mtp):
     decode, prefill = answer(mtp[MANY]), answer(mtp[PROMPT])
-    assert decode["tokens_per_second"] == pytest.approx(17 * 3.11 * 1e3 / decode["modelled_ms_per_step"])
+    assert decode["tokens_per_second"] == pytest.approx(19 * 3.11 * 1e3 / decode["modelled_ms_per_step"])
     assert decode["cautious_tokens_per_second"] == pytest.approx(decode["tokens_per_second"] * 2 / 3.11)
     assert decode["modelled_ms_per_step"] == max(decode["device_ms"], decode["host_ms"])
     assert decode["recipe_best_ms_per_step"] <= decode["recipe_ms_per_step"]
