@@ -30,10 +30,10 @@ _interpret = triton_kernels.interpret
 
 
 def _first_program(kernel: Any, grid: Any, warmup: bool, **arguments: Any) -> None:
-    """A kernel that tiles the logits, the hidden states or new cache pages finds only zeros, so one tile will do."""
+    """A kernel that tiles logits, hidden states, new cache pages or selections finds only zeros: one tile will do."""
     tensors = [(name, value) for name, value in arguments.items() if torch.is_tensor(value)]
     is_tiled = shapes_only.skips_data(tensors) or "zero_kv_blocks" in kernel.__name__
-    if callable(grid) or len(grid) == 1 or not is_tiled:
+    if callable(grid) or not ((is_tiled and len(grid) > 1) or "remap_sort" in kernel.__name__):
         _interpret(kernel, grid=grid, warmup=warmup, **arguments)
         return
     _interpret(kernel, grid=(1,) * len(grid), warmup=warmup, **arguments)

@@ -153,14 +153,19 @@ def _vector(event: Event, name: str) -> Work:
         return Work("elementwise", size(o for o in event.inputs if o.name != "self") + size(event.outputs))
     if name in _MOVES or _is_pointwise(name):
         return Work("elementwise", traffic(event))
-    first = event.inputs[0]
     if "moe_gating_top_k" in name:
-        return Work("gating", traffic(event), rows=rows(first))
-    if name in _SORTS:  # the vector cores merge four runs in each pass
-        return Work("fused vector", traffic(event) * math.ceil(math.log(first.shape[-1] + 1, 4)), rows=rows(first))
+        return Work("gating", traffic(event), rows=rows(event.inputs[0]))
+    if name in _SORTS:
+        return _sort(event)
     if name in _FUSED:
         return Work("fused vector", traffic(event), rows=rows((event.outputs or event.inputs)[0]))
     raise UserError(f"The cost model has no price for {event.name}. Give it one in longcat_ascend/bench/work.py.")
+
+
+def _sort(event: Event) -> Work:
+    """The vector cores merge four runs in each pass."""
+    values = event.inputs[0]
+    return Work("fused vector", traffic(event) * math.ceil(math.log(values.shape[-1] + 1, 4)), rows=rows(values))
 
 
 @functools.cache
@@ -184,6 +189,8 @@ def _triton(event: Event, name: str) -> Work:
     floats = [operand for operand in event.inputs if operand.dtype.is_floating_point and "cache" not in operand.name]
     if "host_uva" in name:  # it fills its output from mapped host memory
         return Work("fused vector", size(floats), host_bytes=size(floats))
+    if "sort" in name:
+        return _sort(event)
     if "bytes_loaded" in event.scalars:
         return Work("fused vector", event.scalars["bytes_loaded"] + event.scalars["bytes_stored"])
     return Work("fused vector", size(floats), rows=max(map(rows, floats), default=1))  # the emulator did not run it

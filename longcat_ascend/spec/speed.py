@@ -12,6 +12,7 @@ from longcat_ascend.spec.limits import PAGE, int8_kv_row_bytes
 from longcat_ascend.spec.memory import MemoryBudget
 from longcat_ascend.spec.op_times import Work
 from longcat_ascend.spec.routing import Routing
+from longcat_ascend.spec.sharding import FETCHED_FOR_A_TOKEN, most_selected
 
 # By the number of drafts. 3.11 is the paper's mean, and the two before it are our assumptions.
 TOKENS_PER_STEP = (1, 1.85, 2.55, 3.11)
@@ -19,7 +20,6 @@ FEWEST_SPLIT_TOKENS = 32  # from here on, attention gains more by a split by tok
 _RUNNER_CALLS = (20, 60)  # outside the graphs, without drafts and with them; counted by `bench`
 _EAGER_CALLS_IN_A_LAYER = 90  # likewise
 _LARGEST_GRAPH = 1024  # tokens
-_MOST_FETCHED_TOKENS = 262_144  # of a sharded KV cache, as in model/attention/sharded_spread.py
 
 
 @dataclass(frozen=True)
@@ -114,14 +114,14 @@ class _StepEstimate:
         width, slots = config.kv_lora_rank + config.qk_rope_head_dim, min(self.keys, config.index_topk)
         if sharing == 1:
             return self._read(slots)
-        if self.is_prefill and self.context <= _MOST_FETCHED_TOKENS:  # the pages come to the queries
+        if self.is_prefill and self.context <= FETCHED_FOR_A_TOKEN * self.engine.chunk:  # the pages come to the queries
             row = int8_kv_row_bytes(config) / 2 if self.engine.int8_kv_cache else width
             return [*self._exchange("all_gather", self.context * row, sharing), *self._read(slots)]
-        own_slots = min(self.keys / sharing + PAGE, slots - config.index_local_tokens * (1 - 1 / sharing))
+        own_slots = min(self.keys / sharing + PAGE, most_selected(config, sharing))
         queries = self.tokens * config.num_attention_heads * width
         return [
             *self._exchange("all_gather", queries, sharing),
-            self._sparse_attention(self.tokens, max(own_slots, PAGE)),
+            self._sparse_attention(self.tokens, own_slots),
             *self._exchange("all_to_all", 2 * queries, sharing),
             *[self._vector(self.tokens, queries / self.tokens)] * 2,
         ]
