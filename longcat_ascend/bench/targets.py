@@ -1,6 +1,5 @@
 """The project's speed targets, at the published sizes on 8 A3 devices in bfloat16, and whether each is met."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -8,11 +7,13 @@ from typing import Any
 from longcat_ascend.bench import summary
 from longcat_ascend.bench.answer import CAUTIOUS_TOKENS_PER_STEP, PAPER_TOKENS_PER_STEP, beside_the_recipe
 from longcat_ascend.bench.tracing import Point, TracedEngine, on_emulator
-from longcat_ascend.bench.workloads import Profile, Workload, profile
+from longcat_ascend.bench.work import ops_of
+from longcat_ascend.bench.workloads import Profile, TracedStep, Workload, profile
 from longcat_ascend.checkpoint.presets import PUBLISHED
 from longcat_ascend.spec import op_times
 from longcat_ascend.spec.chips import CHIPS
 from longcat_ascend.spec.engine import EngineSpec
+from longcat_ascend.spec.routing import Routing
 
 PLAIN = TracedEngine(PUBLISHED, EngineSpec(tensor_parallel_size=8))
 MTP = replace(PLAIN, spec=replace(PLAIN.spec, draft_tokens=3))
@@ -107,13 +108,12 @@ def _throughput(layout: str, least: float, ours: Profile) -> Target:
 
 def _by_kind(ours: Profile) -> dict[str, float]:
     """Without core limits, so that the figures do not depend on how the streams divide the device."""
-    totals: dict[str, float] = defaultdict(float)
-    for step in ours.steps:
-        for op in step.ops:
-            if op.work:
-                seconds = op_times.seconds(replace(op.work, cube_cores=None), CHIPS[ours.engine.chip])
-                totals[summary.kind(op)] += 1e3 * step.repeats * seconds
-    return dict(sorted(totals.items(), key=lambda item: -item[1]))
+    routing, chip = Routing.of(ours.engine.config), CHIPS[ours.engine.chip]
+    steps = [
+        TracedStep(ops_of((replace(event, cores=None) for event in step.events), routing, chip), step.repeats)
+        for step in ours.steps
+    ]
+    return {row.name: row.modelled_ms for row in summary.rows(steps, summary.kind)}
 
 
 def host_time() -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ from longcat_ascend.bench import stock
 from longcat_ascend.bench.cost import StepTime, step_time
 from longcat_ascend.bench.tracing import Point, TracedEngine, trace
 from longcat_ascend.bench.work import Op, ops_of
+from longcat_ascend.emulator.trace import Event
 from longcat_ascend.errors import UserError
 from longcat_ascend.spec import op_times
 from longcat_ascend.spec.chips import CHIPS
@@ -86,6 +87,7 @@ def _samples(count: int) -> dict[int, float]:
 class TracedStep:
     ops: list[Op]
     repeats: float = 1
+    events: Sequence[Event] = ()  # that `ops` were priced from
 
     @cached_property
     def time(self) -> StepTime:
@@ -131,6 +133,6 @@ def profile(engine: TracedEngine, workloads: Sequence[Workload]) -> dict[Workloa
     def step(point: Point, repeats: float) -> TracedStep:
         python = op_times.python_seconds(point.batch, has_drafts=bool(engine.spec.draft_tokens))
         first = Op("python", "vLLM's scheduler and runner", "vllm.python", host_seconds=python)
-        return TracedStep([first, *ops_of(traces[point], routing, CHIPS[engine.chip])], repeats)
+        return TracedStep([first, *ops_of(traces[point], routing, CHIPS[engine.chip])], repeats, traces[point])
 
     return {each: Profile(engine, each, [step(*item) for item in each.points(engine).items()]) for each in workloads}
