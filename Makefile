@@ -4,6 +4,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet
 HAS_NPU := $(shell $(PYTHON) -c 'import importlib.util as u; s = u.find_spec("torch_npu"); print("yes" if s and "longcat_ascend" not in s.origin else "")')
 DEVICE := $(if $(HAS_NPU),env PATH="$(CURDIR)/$(BIN):$$PATH",$(BIN)/longcat-ascend emulate --devices 4 --)
+# Two files at once, since each emulated engine has devices of its own. Real devices cannot be shared.
+PYTEST := $(DEVICE) pytest $(if $(HAS_NPU),,--numprocesses 2 --dist loadfile)
 TORCH := 2.13.0
 SECONDS_TO_STOP := 15
 CUDA_NOTICE := pip could not get the CPU build of torch $(TORCH), so in $(SECONDS_TO_STOP) seconds it will fetch the CUDA \
@@ -37,10 +39,10 @@ demo: venv
 	$(DEVICE) longcat-ascend demo
 
 test: venv tools
-	$(DEVICE) pytest -m "not full" $(TESTS)
+	$(PYTEST) -m "not full" $(TESTS)
 
 test-full: venv tools
-	$(DEVICE) pytest $(TESTS)
+	$(PYTEST) $(TESTS)
 
 lint: venv
 	$(BIN)/ruff check .
