@@ -3,8 +3,10 @@
 import contextlib
 import itertools
 import json
+import os
 import select
 import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -48,6 +50,7 @@ def started(checkpoint, folder, role, **layout):
     flags = replace(engine, kv_port=local_server.free_port() - engine.ranks).vllm_flags()
     command = ["vllm", "serve", str(checkpoint), "--port", str(port), "--tokenizer", str(toy_checkpoint())]
     variables = handoff.variables() | {"VLLM_SERVER_DEV_MODE": "1"}  # for /collective_rpc
+    variables["PYTHONPATH"] = os.pathsep.join(sys.path)  # for the probe
     variables["LONGCAT_ASCEND_DCP_KERNELS"] = "off"  # the emulator interprets Triton slowly
     with local_server.started([*command, *FLAGS, *flags], port, folder / f"{role}.log", variables) as server:
         try:
