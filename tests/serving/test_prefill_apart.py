@@ -102,7 +102,9 @@ class Pair:
         assert reply.ok, reply.text
         return [_as_answer(prompt, choice, reply.json()["id"].split("-")[1]) for choice in reply.json()["choices"]]
 
-    def answer(self, requests):
+    def answer(self, requests, between_steps=None):
+        assert between_steps is None
+
         def one(request):
             params = self.prefill(request.prompt)
             [answer] = self.decode(request.prompt, params, request.new_tokens)
