@@ -89,14 +89,17 @@ class MemoryBudget:
         attention = self._attention_peak() + own_rows * 7 * row + engine.max_tokens * row * (1 + (engine.ranks > 1))
         in_a_layer = max(self._experts_peak() + own_rows * 5 * row, attention) + self._selections(own_rows)
         sampler = min(engine.max_num_seqs, engine.chunk) * config.vocab_size * _SAMPLER_BYTES_PER_LOGIT
+        if engine.draft_tokens:  # the drafter keeps its last selection
+            sampler += self._selections(own_rows)
         lookback = self._max_model_len * config.oe_neighbor_num * 16  # made in that run
         return max(in_a_layer, sampler + engine.chunk * row) + lookback
 
     def _selections(self, own_rows: int) -> int:
-        """The step's fixed positions, a layer's selected ones, and the indexer's table of 16-token pages."""
+        """The step's fixed positions, a layer's selected ones, the block table, and the indexer's of 16-token pages."""
         config, engine, sharing = self.config, self.engine, self.engine.decode_context_parallel_size
         sent = engine.chunk * most_selected(config, sharing) if sharing > 1 else 0
-        return 4 * (2 * own_rows * config.index_topk + sent + engine.max_num_seqs * self._max_model_len // 16)
+        tables = engine.max_num_seqs * (self._max_model_len // self.block_tokens() + self._max_model_len // 16)
+        return 4 * (2 * own_rows * config.index_topk + sent + tables)
 
     def _experts_peak(self) -> int:
         """Each choice has a row before and after a projection. With several ranks, all tokens are gathered too."""

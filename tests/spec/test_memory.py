@@ -13,7 +13,6 @@ from longcat_ascend.checkpoint.weight_format import W8A8
 from longcat_ascend.emulator.settings import Settings
 from longcat_ascend.spec import memory
 from longcat_ascend.spec.engine import EngineSpec
-from longcat_ascend.spec.limits import PAGE
 from longcat_ascend.spec.memory import MemoryBudget
 from tests.engine import Engine
 
@@ -92,7 +91,7 @@ def test_the_counts_are_within_2_percent_of_the_engines(tmp_path, sizes, changes
     print(f"\ncontext: {context:,} in the engine, {setup.longest_context():,} planned; {ranks[0]}; {counted}")
     for rank in ranks:
         assert {part: rank[part] for part in counted} == pytest.approx(counted, rel=0.02)
-        assert rank["cache"] == rank["cache tokens"] // PAGE * setup.block_bytes()
+        assert rank["cache"] == rank["cache tokens"] // setup.block_tokens() * setup.block_bytes()
         in_all = counted["weights"] + counted["cache"] + setup.request_state()
         assert rank["allocated"] == pytest.approx(in_all, rel=0.02)
     assert context >= setup.longest_context() >= memory.USEFUL_CONTEXT
