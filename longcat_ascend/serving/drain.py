@@ -10,6 +10,9 @@ import signal
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+# Python misses a signal that comes just as a thread goes to sleep, which the engine core does after its last request.
+_SETTLE_SECONDS = 1
+
 
 class Drain:
     """For `vllm serve --middleware`, beside `--shutdown-timeout`, which bounds the wait."""
@@ -33,11 +36,11 @@ class Drain:
             finally:
                 self._running -= 1
                 if self._draining and not self._running:
-                    _stop_vllm()
+                    asyncio.get_running_loop().call_later(_SETTLE_SECONDS, _stop_vllm)
 
     def _begin(self, timeout: float) -> None:
         self._draining = True
-        asyncio.get_running_loop().call_later(timeout if self._running else 0, _stop_vllm)
+        asyncio.get_running_loop().call_later(timeout if self._running else _SETTLE_SECONDS, _stop_vllm)
 
 
 def _stop_vllm() -> None:
