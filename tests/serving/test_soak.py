@@ -55,9 +55,17 @@ def send(url, seed):
     return None
 
 
-def memory(server):
-    parent = psutil.Process(server.process.pid)
-    return sum(process.memory_full_info().uss for process in (parent, *parent.children(recursive=True)))
+def replay_every_graph(url):
+    """The emulator maps a graph's buffers lazily, so its first replay would look like a leak."""
+    for count, length in [*((1, tokens) for tokens in (60, 120, 250, 500)), *((n, 4) for n in (2, 4, 6, 12, 16))]:
+        prompts = [random_prompt(length, f"{count} {length} {number}") for number in range(count)]
+        body = {"prompt": prompts, "max_tokens": 4, "ignore_eos": True}
+        session(KEY).post(f"{url}/v1/completions", json=body, timeout=600).raise_for_status()
+
+
+def private_memory(processes):
+    """Without libraries and the host cache, whose sizes are fixed."""
+    return sum(process.memory_info().rss - process.memory_info().shared for process in processes)
 
 
 def metrics(server):
@@ -70,10 +78,13 @@ def test_two_thousand_requests_over_http(tmp_path):
     model, used = load(toy_checkpoint()), []
     flags = ["--dtype", "float32", "--max-num-seqs", "16"]
     with compose_server(toy_checkpoint(), tmp_path, *flags) as server, ThreadPoolExecutor(24) as pool:
+        parent = psutil.Process(server.process.pid)
+        processes = [parent, *parent.children(recursive=True)]
+        replay_every_graph(server.url)
         for first in range(0, ROUNDS * REQUESTS_A_ROUND, REQUESTS_A_ROUND):
             answers = pool.map(lambda seed: send(server.url, seed), range(first, first + REQUESTS_A_ROUND))
             assert_exact(model, [answer for answer in answers if answer][::5])
-            used.append(memory(server))
+            used.append(private_memory(processes))
         time.sleep(5)  # for the last disconnects to reach the engine
         after = metrics(server)
     print("MiB in use after each round:", [size >> 20 for size in used])
@@ -91,11 +102,6 @@ def next_turns(conversations, draw):
         aborted = arrives + draw.randint(0, 3) if number == 1 or draw.random() < 0.1 else None
         turns.append(Request(text, 30 if aborted is not None else draw.randint(2, 5), arrives, aborted))
     return turns
-
-
-def private_memory(processes):
-    """Without the host cache, whose size is fixed."""
-    return sum(process.memory_info().rss - process.memory_info().shared for process in processes)
 
 
 @pytest.mark.parametrize(("count", "rounds"), [(5, 3), pytest.param(10, 9, marks=pytest.mark.full)])
