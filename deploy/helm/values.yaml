@@ -34,7 +34,9 @@ startSeconds: 3600 # to download and load 129 GiB, and capture the graphs
 drainSeconds: 300
 sharedMemory: 16Gi
 hostIPC: false # lets replicas on one node share one copy of the n-gram tables, where those are in host memory
-# By default a pod requests 2 CPUs and 4 GiB for each device, 64 GiB for the n-gram tables, and its host cache.
+tablesGiB: 64 # host memory for the n-gram tables. LongCat-2.0 and 2.5 need 268
+# By default a pod requests 2 CPUs and 4 GiB for each device, tablesGiB, and hostCacheGiB for each 8 devices.
+# With more data-parallel ranks than that, request the memory that `longcat-ascend plan` counts for each host.
 resources: {requests: {}, limits: {}}
 schedulerName: "" # volcano, if your device plugin works with that scheduler
 podLabels: {} # these two are for the engines' pods

@@ -19,7 +19,8 @@ from longcat_ascend.checkpoint.files import CONFIG_FILE, DESCRIPTION_FILE, locat
 from longcat_ascend.checkpoint.weight_format import WeightFormat
 from longcat_ascend.errors import UserError
 from longcat_ascend.spec.chips import CHIPS, GIB
-from longcat_ascend.spec.flags import add_engine_flags, check_range, engine_from_flags
+from longcat_ascend.spec.flags import add_engine_flags, check_range, engine_from_flags, given_settings
+from longcat_ascend.spec.launch import spread
 
 _MAX_REQUESTS = 512  # on a data-parallel rank
 
@@ -78,7 +79,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _engine(arguments: argparse.Namespace) -> TracedEngine:
     path = locate(arguments.source, patterns=[CONFIG_FILE, DESCRIPTION_FILE])
-    spec = engine_from_flags(arguments, LongcatConfig.read(path), arguments.devices, WeightFormat.of_folder(path))
+    config = LongcatConfig.read(path)
+    spec = engine_from_flags(arguments, config, arguments.devices, WeightFormat.of_folder(path))
+    spec = spread(config, spec, given_settings(arguments), arguments.devices)
     if arguments.max_num_seqs is None:
         requests = min(math.ceil(arguments.batch / spec.data_parallel_size), _MAX_REQUESTS)
         spec = replace(spec, max_num_seqs=max(spec.max_num_seqs, requests))

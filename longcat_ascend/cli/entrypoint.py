@@ -26,11 +26,14 @@ from longcat_ascend.spec.kernel_options import table_choices
 from longcat_ascend.spec.launch import (
     RPC_PORT,
     SERVED_NAME,
+    START_SECONDS,
     Node,
     engine_parser,
+    network_variables,
     serve_command,
     serving_engine,
     split_flags,
+    timeout_variables,
 )
 from longcat_ascend.spec.memory import MemoryBudget
 from longcat_ascend.spec.plan import settled
@@ -38,9 +41,9 @@ from longcat_ascend.spec.plan import settled
 _HUBS = {"local": None, "huggingface": "huggingface_hub", "modelscope": "modelscope"}
 _ROLES = {"both": None, "prefill": "kv_producer", "decode": "kv_consumer"}
 _KV_PORT = 36000  # Ascend's transport takes 1,000 ports for each device, from 20000 up
-_DRAFT_FLAGS = ("--spec", "-sc")
+_DRAFT_FLAGS = "--spec|-sc"
 # vLLM's flags that change what fits. Beside one that `plan` cannot read, its arithmetic would be wrong.
-_MEMORY_FLAGS = (*_DRAFT_FLAGS, "--max-model-len", "--kv-cache-memory", "--num-gpu-blocks", "--dtype", "--config")
+_MEMORY_FLAGS = f"{_DRAFT_FLAGS}|--max-model-len|--kv-cache-memory|--num-gpu-blocks|--config|--dtype[ =]float"
 
 
 def serve(flags: list[str]) -> list[str]:
@@ -50,12 +53,10 @@ def serve(flags: list[str]) -> list[str]:
     listening, (known, rest) = _listening_flags(node), _split(flags)
     if node.count > 1 or role:
         _use_the_nodes_address()
-    _unless_set(VLLM_HOST_IP="127.0.0.1")
-    # Ranks finish loading 129 GiB at different times, and later than the defaults allow.
-    _unless_set(VLLM_ENGINE_READY_TIMEOUT_S=str(_number("START_SECONDS", 3600)), HCCL_CONNECT_TIMEOUT="1800")
+    _unless_set(VLLM_HOST_IP="127.0.0.1", **timeout_variables(_number("START_SECONDS", START_SECONDS)))
 
     folder = _checkpoint_folder()
-    engine = _engine(folder, known, devices, node, is_planned=not _has_any(rest, _MEMORY_FLAGS))
+    engine = _engine(folder, known, devices, node, unread=_find(rest, _MEMORY_FLAGS))
     if role:
         engine = replace(engine, kv_role=role, kv_port=_number("KV_PORT", _KV_PORT))
     if _choice("PREFLIGHT", {"on": True, "off": False}):
@@ -75,22 +76,28 @@ def _split(flags: list[str]) -> tuple[list[str], list[str]]:
     known, rest = split_flags(flags)
     if host_cache := _number("HOST_CACHE_GIB", 0, least=0):
         known = ["--kv-offloading-size", str(host_cache), *known]
-    return [*known, "--no-mtp"] if _has_any(rest, _DRAFT_FLAGS) else known, rest  # the user's own drafts come last
+    return [*known, "--no-mtp"] if _find(rest, _DRAFT_FLAGS) else known, rest  # the user's own drafts come last
 
 
-def _has_any(flags: list[str], prefixes: tuple[str, ...]) -> bool:
-    return any(word.replace("_", "-").startswith(prefixes) for word in flags)
+def _find(flags: list[str], prefixes: str) -> str | None:
+    found = re.search(rf"(?<!\S)({prefixes})\S*", " ".join(flags).replace("_", "-"))
+    return found[0] if found else None
 
 
-def _engine(folder: str, flags: list[str], devices: int, node: Node, is_planned: bool) -> EngineSpec:
+def _engine(folder: str, flags: list[str], devices: int, node: Node, unread: str | None) -> EngineSpec:
     config, stored = LongcatConfig.read(folder), WeightFormat.of_folder(Path(folder))
     arguments, tables = engine_parser().parse_args(flags), table_choices()[0]
     engine = serving_engine(arguments, config, devices * node.count, stored, node.count, ngram_tables=tables)
     if engine.weight_format != stored:
         raise UserError(f"{folder} is not W8A8. Run `longcat-ascend quantize` and serve its output.")
     os.environ.update(engine.environment())
-    device_bytes = _device_bytes() if is_planned else None
-    if not device_bytes:
+    if unread or not (device_bytes := _device_bytes()):
+        cause = f"`plan` cannot read your {unread}" if unread else "npu-smi does not give a known chip's memory"
+        print(
+            f"longcat-ascend: the layout is not fitted to the devices, because {cause}. "
+            "If the context is too short, give the flags that `longcat-ascend plan` prints.",
+            file=sys.stderr,
+        )
         return engine
     return settled(MemoryBudget(config, engine, device_bytes), given_settings(arguments)).engine
 
@@ -135,13 +142,11 @@ def _leader_address() -> str:
 
 
 def _use_the_nodes_address() -> None:
-    """Points vLLM, HCCL and gloo at the interface that other nodes reach, unless the user has chosen."""
     address = _text("NODE_ADDRESS")
     owners = [name for name, own in psutil.net_if_addrs().items() if address in [entry.address for entry in own]]
     if not owners:
         raise UserError(f"No interface has LONGCAT_NODE_ADDRESS, {address}. Give this node's, on the host's network.")
-    _unless_set(VLLM_HOST_IP=address, HCCL_IF_IP=address)
-    _unless_set(HCCL_SOCKET_IFNAME=owners[0], GLOO_SOCKET_IFNAME=owners[0], TP_SOCKET_IFNAME=owners[0])
+    _unless_set(**network_variables(address, owners[0]))
 
 
 def _unless_set(**defaults: str) -> None:

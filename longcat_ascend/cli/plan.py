@@ -9,9 +9,11 @@ from typing import Any
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.files import CONFIG_FILE, locate
 from longcat_ascend.checkpoint.weight_format import WeightFormat
+from longcat_ascend.errors import UserError
 from longcat_ascend.spec.chips import CHIPS, GIB
-from longcat_ascend.spec.flags import add_engine_flags, check_range, given_settings
+from longcat_ascend.spec.flags import add_engine_flags, check_range, given_settings, tokens
 from longcat_ascend.spec.launch import serving_engine
+from longcat_ascend.spec.layouts import Load
 from longcat_ascend.spec.memory import MemoryBudget
 from longcat_ascend.spec.plan import TYPICAL_CONTEXTS, Question, plan
 
@@ -22,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chip", choices=CHIPS, required=True, help="A2 and A3 have 64 GiB for each device")
     add("--devices", type=int, required=True, metavar="N", help="in all; an A2 card is one device, an A3 card two")
     add("--memory", type=float, metavar="GIB", help="what torch sees of each device; default: the chip's usual")
-    add("--context", type=int, metavar="TOKENS", help="the context that must fit; default: the longest that does")
+    add("--context", type=tokens, metavar="TOKENS", help="the context that must fit; default: the longest that does")
     default = f"{TYPICAL_CONTEXTS[1]:,} tokens"
     add("--concurrency", type=int, metavar="N", help=f"choose a layout for N requests of --context, or of {default}")
     add("--json", action="store_true", help="print one JSON object, with sizes in bytes")
@@ -46,26 +48,21 @@ def _question(arguments: argparse.Namespace) -> Question:
     check_range("--concurrency", arguments.concurrency, 1_000_000)
     folder = path.parent if path.name == CONFIG_FILE else path
     name = str(folder.absolute()) if Path(arguments.source).expanduser().exists() else arguments.source
-    stored, nodes = WeightFormat.of_folder(folder), max(math.ceil(arguments.devices / chip.devices_in_a_node), 1)
-    engine = serving_engine(arguments, config, arguments.devices, stored, nodes, max_model_len=arguments.context)
+    stored, given = WeightFormat.of_folder(folder), given_settings(arguments)
+    engine = serving_engine(arguments, config, arguments.devices, stored, max_model_len=arguments.context)
+    if (arguments.context or 0) > (engine.max_model_len or 0):
+        raise UserError(f"--context is {arguments.context}, above --max-model-len {engine.max_model_len}. Drop one.")
     budget = MemoryBudget(config, engine, math.ceil(arguments.memory * GIB) if arguments.memory else chip.usable_bytes)
     checkpoint = name if folder.is_dir() else "CHECKPOINT"
-    return Question(
-        checkpoint, stored, budget, given_settings(arguments), chip, arguments.devices, arguments.concurrency
-    )
+    context = arguments.context or engine.max_model_len or TYPICAL_CONTEXTS[1]
+    load = Load(arguments.concurrency, context) if arguments.concurrency else None
+    return Question(checkpoint, stored, budget, given, chip, arguments.devices, load)
 
 
 def _show(answer: dict[str, Any]) -> None:
     _show_verdict(answer)
     if answer["fits"]:
-        where = (
-            ""
-            if len(answer["commands"]) == 1
-            else ", one line on each node"
-            if answer["nodes"] > 1
-            else ", on each node"
-        )
-        print(f"\nStart it with{where}:", *filter(None, (answer["quantize_command"], *answer["commands"])), sep="\n  ")
+        _show_commands(answer)
     _show_layouts(answer)
     _show_alternatives(answer)
     _table("Requests at once", {f"of {length:,} tokens": str(n) for length, n in answer["concurrency"].items()})
@@ -93,6 +90,19 @@ def _show_verdict(answer: dict[str, Any]) -> None:
         f" Devices left over, for another server: {answer['unused_devices']}.": answer["unused_devices"],
     }
     print("".join(part for part, is_so in parts.items() if is_so))
+
+
+def _show_commands(answer: dict[str, Any]) -> None:
+    commands = answer["commands"]
+    if answer["quantize_command"]:
+        print("\nFirst convert the weights, once:", answer["quantize_command"], sep="\n  ")
+    if variables := answer["node_variables"]:
+        export = " ".join(["export", *map("=".join, variables.items())])
+        print("\nOn each node, set its own address and the network interface that has it:", export, sep="\n  ")
+        title = "Then run one line on each node. LEADER_ADDRESS is the first node's"
+    else:
+        title = "Start it with" if answer["replicas"] == len(commands) else "Start these on each node"
+    print(f"\n{title}:", *commands, sep="\n  ")
 
 
 def _show_layouts(answer: dict[str, Any]) -> None:

@@ -3,7 +3,8 @@
 import argparse
 import json
 import math
-from collections.abc import Collection
+import re
+from collections.abc import Callable, Collection
 from dataclasses import fields, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from longcat_ascend.spec.engine import EngineSpec
 from longcat_ascend.spec.limits import fill_devices
 
 _MAX_RANKS = 1024
+_UNITS = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 _LIMITS = {
     "tensor_parallel_size": 64,
     "data_parallel_size": _MAX_RANKS,
@@ -36,7 +38,15 @@ def _drafts(text: str) -> int:
     raise argparse.ArgumentTypeError('give {"method": "mtp", "num_speculative_tokens": N}, with N from 1 to 3')
 
 
-def _number(help: str, kind: type = int, metavar: str = "N") -> dict[str, Any]:
+def tokens(text: str) -> int:
+    """As vLLM reads a count: 1k is 1,000, and 1K is 1,024."""
+    if match := re.fullmatch(r"(\d+)([KM])|(\d+(?:\.\d+)?)([km])", text.strip()):
+        number, unit = filter(None, match.groups())
+        return int(float(number) * _UNITS[unit])
+    return int(text)
+
+
+def _number(help: str, kind: Callable[[str], float] = int, metavar: str = "N") -> dict[str, Any]:
     return {"type": kind, "metavar": metavar, "help": help}
 
 
@@ -67,9 +77,13 @@ _FLAGS: tuple[tuple[str, str, dict[str, Any]], ...] = (
     ("--speculative-config", "draft_tokens", {"type": _drafts, "metavar": "JSON", "help": "as for `vllm serve`"}),
     ("--ngram-tables", "ngram_tables", _one_of("auto", "device", "host", help="where the n-gram tables live")),
     ("--kv-offloading-size", "kv_offloading_size", _number("a prefix cache in host memory", float, "GIB")),
-    ("--max-model-len", "max_model_len", _number("default: the longest context that fits", metavar="TOKENS")),
+    ("--max-model-len", "max_model_len", _number("default: the longest context that fits", tokens, "TOKENS")),
     ("--max-num-seqs", "max_num_seqs", _number("requests at once on each data-parallel rank")),
-    ("--max-num-batched-tokens", "max_num_batched_tokens", _number("tokens in a step on each data-parallel rank")),
+    (
+        "--max-num-batched-tokens",
+        "max_num_batched_tokens",
+        _number("in a step of a data-parallel rank", tokens, "TOKENS"),
+    ),
     ("--gpu-memory-utilization", "gpu_memory_utilization", _number("of each device", float, "SHARE")),
     ("--enforce-eager", "enforce_eager", _constant(True, "start without graphs")),
 )
@@ -110,7 +124,13 @@ def engine_from_flags(
     engine = EngineSpec(**defaults | given)
     if stored_format != BFLOAT16:
         engine = replace(engine, weight_format=stored_format)
-    return fill_devices(config, engine, devices, given.get("tensor_parallel_size"))
+    engine = fill_devices(config, engine, devices, given.get("tensor_parallel_size"))
+    if given.get("max_num_seqs", 0) > engine.chunk:
+        raise UserError(
+            f"--max-num-seqs is {engine.max_num_seqs}, but a step has only {engine.chunk} tokens. "
+            "Lower it, or raise --max-num-batched-tokens."
+        )
+    return engine
 
 
 def check_range(flag: str, value: float | None, most: float = math.inf) -> None:

@@ -15,6 +15,7 @@ from longcat_ascend.spec.limits import fill_devices
 
 SERVED_NAME = "longcat"
 RPC_PORT = 13389
+START_SECONDS = 3600
 # Wider tensor parallel would repeat the same KV cache on more devices, and on A2 it would leave the node.
 _WIDEST_BY_DEFAULT = 8
 
@@ -36,7 +37,7 @@ def engine_parser() -> argparse.ArgumentParser:
 
 
 def split_flags(words: list[str]) -> tuple[list[str], list[str]]:
-    """The flags that `plan` reads, and the rest. Those include vLLM's other ways to write a value, such as `128K`."""
+    """The flags that `plan` reads, and the rest. Those include vLLM's other ways to write a value, such as `auto`."""
     starts = [index for index, word in enumerate(words) if index == 0 or re.match(r"--?[a-zA-Z]", word)]
     known, rest = [], []
     for start, end in itertools.pairwise([*starts, len(words)]):
@@ -83,9 +84,7 @@ def spread(
         return fill_devices(config, engine, devices, width)
     is_chosen = width or engine.decode_context_parallel_size > 1
     width = fill_devices(config, engine, devices if is_chosen else widest, width).tensor_parallel_size
-    count = devices // width
-    if nodes == 1:  # the model's sizes divide only by powers of two
-        count = 1 << count.bit_length() - 1
+    count = 1 << (devices // width).bit_length() - 1  # the model's sizes divide only by powers of two
     if count > 1:
         engine = replace(engine, data_parallel_size=count, enable_expert_parallel=True)
     return fill_devices(config, engine, devices, width)
@@ -99,6 +98,17 @@ def serve_command(checkpoint: str, engine: EngineSpec, node: Node | None = None,
     return ["vllm", "serve", checkpoint, *layout, "--served-model-name", name]
 
 
+def network_variables(address: str, interface: str) -> dict[str, str]:
+    """They point vLLM, HCCL and gloo at the interface that other nodes reach."""
+    interfaces = dict.fromkeys(("HCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"), interface)
+    return {"VLLM_HOST_IP": address, "HCCL_IF_IP": address} | interfaces
+
+
+def timeout_variables(start_seconds: int = START_SECONDS) -> dict[str, str]:
+    """Ranks finish loading 129 GiB at different times, and later than the defaults allow."""
+    return {"VLLM_ENGINE_READY_TIMEOUT_S": str(start_seconds), "HCCL_CONNECT_TIMEOUT": "1800"}
+
+
 def _node_flags(engine: EngineSpec, node: Node) -> list[str]:
     width, (own_ranks, left_over) = engine.tensor_parallel_size, divmod(engine.ranks, node.count)
     if left_over or max(own_ranks, width) % min(own_ranks, width):
@@ -108,6 +118,11 @@ def _node_flags(engine: EngineSpec, node: Node) -> list[str]:
         )
     flags: dict[str, object] = {}
     if width > own_ranks:  # one data-parallel rank spans several nodes
+        if engine.kv_offloading_size:
+            raise UserError(
+                f"A host cache cannot serve tensor parallel {width}, which spans nodes. "
+                f"Use --tensor-parallel-size {own_ranks}, or drop --kv-offloading-size."
+            )
         flags |= {"nnodes": node.count, "node-rank": node.rank, "master-addr": node.leader}
         flags |= {"master-port": node.rpc_port + 1}
     else:

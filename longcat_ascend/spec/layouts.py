@@ -94,12 +94,24 @@ def _layouts(asked: MemoryBudget, given: Mapping[str, Any], devices: int, chip: 
         }
         if any(given.get(name, size) != size for name, size in shape.items()):
             continue
-        slots = min(max(math.ceil(load.requests / (replicas * data)), asked.engine.max_num_seqs), _MAX_NUM_SEQS)
-        budget = asked.changed(**shape, enable_expert_parallel=data > 1, max_num_seqs=given.get("max_num_seqs", slots))
+        budget = asked.changed(**shape, enable_expert_parallel=data > 1)
+        needed = min(math.ceil(load.requests / (replicas * data)), _MAX_NUM_SEQS, budget.engine.chunk)
+        budgets = [budget]  # more slots take memory from the cache, so they do not always help
+        if needed > budget.engine.max_num_seqs and "max_num_seqs" not in given:
+            budgets.insert(0, budget.changed(max_num_seqs=needed))
         with suppress(UserError):
             check_sizes(budget.config, budget.engine)
-            layout = Layout(budget.placed(), replicas, load, chip)
-            if layout.holds < load.requests and budget.engine.ngram_tables == "auto":
-                layout = Layout(budget.changed(ngram_tables="host"), replicas, load, chip)
-            if layout.holds:
+            choices = (Layout(one, replicas, load, chip) for each in budgets for one in _ever_roomier(each, given))
+            if (layout := max(choices, key=lambda layout: min(layout.holds, load.requests))).holds:
                 yield layout
+
+
+def _ever_roomier(budget: MemoryBudget, given: Mapping[str, Any]) -> Iterator[MemoryBudget]:
+    """The fastest first. Then the tables move to the host, and then the full context displaces the token split."""
+    yield budget.placed()
+    if budget.engine.ngram_tables == "auto":
+        budget = budget.changed(ngram_tables="host")
+        yield budget.placed()
+    longest = budget.changed(max_model_len=given.get("max_model_len", budget.config.max_position_embeddings)).placed()
+    if not longest.may_split_tokens:
+        yield longest

@@ -6,13 +6,14 @@ import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from longcat_ascend.checkpoint.weight_format import BFLOAT16, W8A8_FLOAT_ATTENTION, WeightFormat
 from longcat_ascend.errors import UserError
 from longcat_ascend.spec import layouts
 from longcat_ascend.spec.chips import Chip
-from longcat_ascend.spec.launch import Node, serve_command, spread
+from longcat_ascend.spec.launch import Node, network_variables, serve_command, spread, timeout_variables
 from longcat_ascend.spec.layouts import Layout, Load
 from longcat_ascend.spec.memory import MemoryBudget
 
@@ -38,14 +39,12 @@ class Question:
     given: dict[str, Any]  # those of them that the user set
     chip: Chip
     devices: int
-    concurrency: int | None = None
+    load: Load | None = None
 
 
 def plan(question: Question) -> dict[str, Any]:
-    if question.concurrency:
-        return _plan_for_load(
-            question, Load(question.concurrency, question.asked.engine.max_model_len or TYPICAL_CONTEXTS[1])
-        )
+    if question.load:
+        return _plan_for_load(question, question.load)
     budget = settled(question.asked, question.given)
     answer = _describe(question, budget, _fits(budget))
     is_enough = answer["fits"] and question.asked.engine.max_model_len
@@ -95,10 +94,12 @@ def _plan_for_load(question: Question, load: Load) -> dict[str, Any]:
 def _describe(question: Question, budget: MemoryBudget, fits: bool, replicas: int = 1) -> dict[str, Any]:
     engine, checkpoint, quantize = budget.engine, question.checkpoint, None
     if engine.weight_format != question.stored_format:
-        checkpoint = f"{question.checkpoint}-w8a8"
+        # A local folder named for a hub model's owner would hide the hub.
+        checkpoint = f"{checkpoint if Path(checkpoint).is_absolute() else Path(checkpoint).name}-w8a8"
         quantize = shlex.join(["longcat-ascend", "quantize", question.checkpoint, checkpoint])
     nodes = math.ceil(engine.ranks / question.chip.devices_in_a_node)
     commands = _commands(question, checkpoint, budget, nodes, replicas) if fits else []
+    node_variables = network_variables("NODE_ADDRESS", "NODE_INTERFACE") | timeout_variables()
     longest = engine.max_model_len or budget.longest_context()
     lengths = [*(length for length in TYPICAL_CONTEXTS if length < longest), longest] if fits else []
     return {
@@ -106,6 +107,7 @@ def _describe(question: Question, budget: MemoryBudget, fits: bool, replicas: in
         "max_context": budget.longest_context(),
         "command": commands[0] if fits else None,
         "commands": commands,
+        "node_variables": node_variables if nodes > 1 else {},
         "flags": _flags(budget),
         "quantize_command": quantize,
         "replicas": replicas,
@@ -151,8 +153,14 @@ def _commands(question: Question, checkpoint: str, budget: MemoryBudget, nodes: 
 
 def _flags(budget: MemoryBudget) -> str:
     """As `plan`, `bench` and the rollout files take them."""
-    tables = ["--ngram-tables", budget.engine.ngram_tables] if _overrides_placement(budget) else []
-    return shlex.join([*budget.engine.vllm_flags(), *([] if budget.engine.draft_tokens else ["--no-mtp"]), *tables])
+    engine = budget.engine
+    our_own = {
+        "--indexer-kv-dtype int8": engine.int8_indexer_cache,
+        "--no-mtp": not engine.draft_tokens,
+        f"--ngram-tables {engine.ngram_tables}": _overrides_placement(budget),
+    }
+    shared = shlex.join(replace(engine, int8_indexer_cache=False).vllm_flags())
+    return " ".join([shared, *filter(our_own.get, our_own)])
 
 
 def _overrides_placement(budget: MemoryBudget) -> bool:
@@ -199,8 +207,7 @@ def _device_memory(budget: MemoryBudget) -> dict[str, int]:
 
 def _longer_contexts(question: Question, longest: int) -> dict[str, int]:
     def context(changed: Question) -> int:
-        nodes = math.ceil(changed.devices / changed.chip.devices_in_a_node)
-        engine = spread(changed.asked.config, changed.asked.engine, changed.given, changed.devices, nodes)
+        engine = spread(changed.asked.config, changed.asked.engine, changed.given, changed.devices)
         budget = settled(replace(changed.asked, engine=engine), changed.given)
         return budget.longest_context() if _fits(budget) else 0
 

@@ -5,6 +5,7 @@ import io
 import json
 import time
 from dataclasses import replace
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import pytest
@@ -21,6 +22,7 @@ from longcat_ascend.bench.workloads import Workload, profile
 from longcat_ascend.checkpoint.presets import PUBLISHED
 from longcat_ascend.checkpoint.weight_format import W8A8
 from longcat_ascend.cli import main
+from longcat_ascend.errors import UserError
 from longcat_ascend.spec.engine import EngineSpec
 
 SHALLOW = PUBLISHED | {"num_layers": 5}
@@ -172,6 +174,13 @@ def test_bad_arguments_are_refused_before_an_engine_starts(config_file, capsys, 
     monkeypatch.delattr("longcat_ascend.bench.workloads.trace")
     assert main(["bench", *words, str(config_file)]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_devices_are_laid_out_as_plan_lays_them_out(config_file, monkeypatch):
+    monkeypatch.setattr("longcat_ascend.cli.bench.profile", refusal := Mock(side_effect=UserError("far enough")))
+    main(["bench", "decode", str(config_file), "--devices", "64"])
+    spec = refusal.call_args.args[0].spec
+    assert (spec.tensor_parallel_size, spec.data_parallel_size) == (8, 8)
 
 
 def test_host_time_leaves_out_the_emulators_share():

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from longcat_ascend.checkpoint.presets import PUBLISHED
+from longcat_ascend.checkpoint.presets import LONGCAT_2_0, PUBLISHED
 from longcat_ascend.cli import main
 from longcat_ascend.spec.chips import CHIPS
 from tests.deploy.containers import (
@@ -92,10 +92,19 @@ def test_compose_and_helm_start_what_plan_prints(enter, model, capsys, chip, dev
 
 
 def test_flags_that_only_vllm_reads_come_last_and_replace_our_defaults(enter, model):
-    own = "--speculative-config.method mtp --speculative-config.num_speculative_tokens 2 --max_model_len 128K"
+    own = "--speculative-config.method mtp --speculative-config.num_speculative_tokens 2 --max_model_len auto"
     _, output = enter(under_compose(model, FLAGS=f"{own} --tensor_parallel_size=4"))
     assert f"vllm serve {model} --tensor-parallel-size 4 --served-model-name longcat " in output
     assert f"{OF_A_CONTAINER} {own} \n" in output
+    assert "not fitted to the devices, because `plan` cannot read your --speculative-config.method." in output
+
+
+@pytest.mark.parametrize("flags", [[], ["--dtype", "bfloat16"], ["--max-model-len", "256K"]], ids=str)
+def test_a_group_shards_longcat_2s_cache(enter, model, flags):
+    (model / "config.json").write_text(json.dumps(LONGCAT_2_0))
+    group = helm_objects(nodesPerReplica=16, flags=flags)["LeaderWorkerSet/cat-engine"]["spec"]["leaderWorkerTemplate"]
+    _, output = enter(helm_container(group["leaderTemplate"], model))
+    assert " --decode-context-parallel-size 8 " in next(line for line in output.splitlines() if line.startswith("vllm"))
 
 
 def test_flags_pasted_from_a_page(enter, model):

@@ -130,6 +130,7 @@ def test_the_engines_pods_take_a_scheduler_labels_and_room_for_the_host_cache():
     assert own["metadata"]["labels"] == pod()["metadata"]["labels"] | {"team": "a"}
     assert own["metadata"]["annotations"] == {"b": "c", "prometheus.io/scrape": "true", "prometheus.io/port": "8000"}
     assert own["spec"]["containers"][0]["resources"]["requests"] == {"cpu": 32, "memory": "328Gi"}
+    assert pod(tablesGiB=268)["spec"]["containers"][0]["resources"]["requests"]["memory"] == "300Gi"
     limited = pod(resources={"limits": {"memory": "1Gi"}, "requests": {"cpu": 1}})  # a request may not pass its limit
     assert limited["spec"]["containers"][0]["resources"]["requests"] == {"cpu": 1}
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from longcat_ascend.checkpoint.presets import PUBLISHED
+from longcat_ascend.checkpoint.presets import LONGCAT_2_0, LONGCAT_2_5, PUBLISHED
 from longcat_ascend.checkpoint.synthetic import write_sparse
 from longcat_ascend.cli import main
 from longcat_ascend.spec.layouts import GIVES_UP
@@ -100,7 +100,8 @@ def test_when_it_does_not_fit_every_alternative_does(ask, words, expected):
         assert (changed["fits"], changed["max_context"]) == (True, context)
 
 
-@pytest.mark.parametrize(("chip", "devices", "used"), [("A2", 3, 2), ("A2", 7, 4), ("A2", 16, 16), ("A3", 16, 16)])
+@pytest.mark.parametrize("chip", ["A2", "A3"])
+@pytest.mark.parametrize(("devices", "used"), [(3, 2), (7, 4), (12, 8), (16, 16), (24, 16), (48, 32), (192, 128)])
 def test_devices_that_one_engine_cannot_use_are_left_over(ask, chip, devices, used):
     answer = ask(f"--chip {chip} --devices {devices}")
     assert (answer["tensor_parallel"] * answer["data_parallel"], answer["unused_devices"]) == (used, devices - used)
@@ -154,13 +155,60 @@ def test_without_a_load_it_names_layouts_that_hold_far_more(ask):
 
 @pytest.mark.parametrize(("chip", "nodes"), [("A2", 8), ("A3", 4)])
 def test_a_large_sibling_gets_its_full_context_on_64_devices(ask, config, chip, nodes):
-    sizes = {"hidden_size": 8192, "ffn_hidden_size": 12288, "expert_ffn_hidden_size": 2048, "num_layers": 38}
-    sizes |= {"vocab_size": 163_840, "num_attention_heads": 64, "n_routed_experts": 768, "index_n_heads": 32}
-    sizes |= {"oe_vocab_size_ratio": 100.567, "oe_neighbor_num": 5, "max_position_embeddings": 524_288}
-    config.write_text(json.dumps(PUBLISHED | sizes))
+    config.write_text(json.dumps(LONGCAT_2_5))
     answer = ask(f"--chip {chip} --devices 64 --quantization w8a8")
     assert (answer["max_context"], len(answer["commands"])) == (524_288, nodes)
     assert ["--headless" in command for command in answer["commands"]] == [False] + [True] * (nodes - 1)
+
+
+@pytest.mark.parametrize(
+    ("model", "chip", "context"),
+    [(LONGCAT_2_0, "A3", 32_768), (LONGCAT_2_5, "A2", 32_768), (LONGCAT_2_5, "A2", 524_288)],
+)
+def test_asking_for_more_requests_never_leaves_room_for_fewer(ask, config, model, chip, context):
+    config.write_text(json.dumps(model))
+    words = f"--chip {chip} --devices 64 --quantization w8a8"
+    unasked = ask(words)["concurrency"][str(context)]
+    assert ask(f"{words} --context {context} --concurrency {unasked}")["fits"]
+    assert ask(f"{words} --context {context} --concurrency 5000")["concurrency"][str(context)] >= unasked
+
+
+def test_each_node_is_told_its_variables(config, capsys):
+    assert main(["plan", str(config), "--chip", "A2", "--devices", "16"]) == 0
+    output = capsys.readouterr().out
+    assert "export VLLM_HOST_IP=NODE_ADDRESS " in output and " HCCL_CONNECT_TIMEOUT=1800" in output
+    assert "LEADER_ADDRESS is the first node's" in output
+
+
+def test_quantising_a_hub_model_leaves_its_name_to_the_hub(ask, config, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: config.parent)
+    answer = ask("--chip A2 --devices 1 --quantization w8a8", "owner/model")
+    assert answer["quantize_command"] == "longcat-ascend quantize owner/model model-w8a8"
+
+
+def test_it_reads_the_flags_that_it_prints(ask):
+    first = ask("--chip A2 --devices 2 --int8-caches --no-mtp")
+    assert ask(f"--chip A2 --devices 2 {first['flags']}")["command"] == first["command"]
+
+
+@pytest.mark.parametrize("count", ["256K", "256k", "25.6k", "0.5m", "4096"])
+def test_a_count_of_tokens_is_read_as_vllm_reads_it(ask, count):
+    from vllm.utils.argparse_utils import human_readable_int
+
+    assert f" {human_readable_int(count)} " in ask(f"--chip A2 --devices 8 --max-model-len {count}")["command"]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("-tp 16 --kv-offloading-size 100", "spans nodes"),
+        ("--max-num-seqs 512 --max-num-batched-tokens 256", "only 256 tokens"),
+        ("--context 900000 --max-model-len 2000", "above --max-model-len"),
+    ],
+)
+def test_settings_that_the_engine_would_refuse_never_fit(config, capsys, words, cause):
+    assert main(["plan", str(config), "--chip", "A2", "--devices", "16", *words.split()]) == 2
+    assert cause in capsys.readouterr().err
 
 
 def test_the_text_gives_the_command_or_what_would_fit(ask, config, capsys):

@@ -62,7 +62,7 @@ env:
 {{/* CPU and memory, where the user has set neither a request nor a limit, and the devices. */}}
 {{- define "longcat.resources" -}}
 {{- $devices := int .Values.devicesPerNode -}}
-{{- $memory := add 64 (mul 4 $devices) (mul .Values.hostCacheGiB (max 1 (div $devices 8))) -}}
+{{- $memory := add .Values.tablesGiB (mul 4 $devices) (mul .Values.hostCacheGiB (max 1 (div $devices 8))) -}}
 {{- $usual := dict "cpu" (mul 2 $devices) "memory" (printf "%dGi" $memory) -}}
 {{- range keys (.Values.resources.limits | default dict) }}{{ $_ := unset $usual . }}{{ end -}}
 {{- merge (dict "limits" (dict .Values.npuResource $devices)) (deepCopy .Values.resources) (dict "requests" $usual) | toJson -}}
