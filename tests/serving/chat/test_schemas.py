@@ -16,6 +16,7 @@ from jsonschema import Draft202012Validator, FormatChecker
 from jsonschema.validators import validator_for
 from pydantic import BaseModel, ConfigDict, Field
 
+from longcat_ascend.serving.chat import values
 from longcat_ascend.serving.chat.calls import CallReader
 from longcat_ascend.serving.chat.markers import CALL, CALL_END, KEY, VALUE_END
 from longcat_ascend.serving.chat.schemas.document import SchemaDocument, SchemaError
@@ -117,6 +118,7 @@ PIECES = [
     "\n",
     "\t",
     "北",
+    "\u3000",
     "😀",
     "null",
     "true",
@@ -140,10 +142,10 @@ def arguments_text(value):
     return written("f", **texts).removeprefix(f"{CALL}f\n").removesuffix(f"{CALL_END}\n")
 
 
-def read_back(schema, text):
+def read_back(schema, text, strict=True):
     """The arguments that a client gets, or None if it gets no call."""
     [call, *_] = CallReader().feed(f"{CALL}f\n{text}{CALL_END}", last=True)
-    return None if isinstance(call, str) else typed_arguments(call, schema, strict=True)
+    return None if isinstance(call, str) else typed_arguments(call, schema, strict)
 
 
 def walks(schema, count):
@@ -197,7 +199,10 @@ leaves = st.one_of(
     typed("integer", **bounds),
     typed("number", **bounds),
     typed("string", minLength=small, maxLength=small),
-    typed("string", pattern=st.sampled_from(["^a+$", r"\d", '^[^a]"|b$', r"^(?:\\|x){1,2}", r"^.\s?$", "^(|a)*?$"])),
+    typed(
+        "string",
+        pattern=st.sampled_from(["^a+$", r"\d", '^[^a]"|b$', r"^(?:\\|x){1,2}", r"^.\s?$", r"^\S+$", "^(|a)*?$"]),
+    ),
     st.fixed_dictionaries({"enum": st.lists(st.sampled_from(["1", 1, "a", True, None, 2.5, [1]]), max_size=3)}),
 )
 
@@ -249,6 +254,8 @@ anything = st.recursive(
 def test_a_malformed_schema_gets_a_clear_error_and_spares_the_parser(part, at_root):
     schema = part if at_root and isinstance(part, dict) else {"properties": {"a": part}}
     assert read_back(schema, arguments_text({"a": "hello"})) == {"a": "hello"}
+    beside = {"allOf": [schema], "properties": {"b": {"type": "string"}}}
+    assert read_back(beside, arguments_text({"a": "hello", "b": "1.10"}), strict=False)["b"] == "1.10"
     try:
         grammar = grammar_of(schema)
     except SchemaError:
@@ -263,6 +270,7 @@ def test_a_malformed_schema_gets_a_clear_error_and_spares_the_parser(part, at_ro
         ({"type": "string", "pattern": "^(?!a)"}, "pattern"),
         ({"type": "string", "pattern": r"(a)\1"}, "pattern"),
         ({"type": "string", "pattern": "^(ab|c){1,2000}$"}, "1,2000"),
+        ({"type": "string", "pattern": "^[一-龥]{1,2000}$"}, "1,2000"),
         ({"type": "string", "pattern": "a", "maxLength": 3}, "together with a length"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "two branches"),
         ({"not": {"type": "string"}}, '"not"'),
@@ -275,6 +283,23 @@ def test_a_malformed_schema_gets_a_clear_error_and_spares_the_parser(part, at_ro
 def test_what_cannot_be_enforced_is_refused(subschema, cause):
     with pytest.raises(SchemaError, match=cause):
         grammar_of(closed(x=subschema))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matching", "others"),
+    [
+        (r"^\S+$", "a北😀", " \u3000\xa0\ufeff\u2003"),
+        (r"^[^\s]{1,500}$", "a北😀", " \u3000\xa0"),
+        (r"^[a\s-]{1,500}$", "a- \u3000\xa0", "北\x85"),
+        (r"^[^\S\n]$", " \u3000", "a\n北"),
+        (r"^[\s\S]{1,500}$", "a\n\u3000😀", ""),
+        (r"^[\\s]$", "\\s", " "),
+        (r"^.{1,500}$", "a北\u3000", "\n\r\u2028"),
+    ],
+)
+def test_white_space_in_a_pattern_is_javascripts(pattern, matching, others):
+    grammar = xgrammar.Grammar.from_ebnf(grammar_of(closed(x={"type": "string", "pattern": pattern})))
+    assert "".join(each for each in matching + others if accepts(grammar, arguments_text({"x": each}))) == matching
 
 
 def test_a_remote_reference_is_never_fetched():
@@ -302,3 +327,55 @@ def doubling(depth):
 @pytest.mark.parametrize("schema", [widely_shared(60), widely_shared(600), doubling(6), doubling(60)])
 def test_the_grammar_is_linear_in_the_schema(schema):
     assert len(grammar_of(schema)) < 1000 + 5 * len(json.dumps(schema))
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        *({"required": True}, {"required": [1]}, {"maxLength": "100"}, {"enum": "a"}, {"properties": []}),
+        *({"$ref": "#/nowhere"}, {"$ref": 1}, {"allOf": ["a"]}, {"anyOf": {}}, {"$id": 1}, {"$schema": 1}),
+        *({"type": ["string", "text"]}, {"type": "STRING"}),
+    ],
+    ids=json.dumps,
+)
+def test_a_malformed_keyword_is_absent_when_a_call_is_read(fault):
+    value = {"id": "1.10", "count": 3}
+    schema = fault | {"type": "object", "properties": {"id": {"type": "string"} | fault, "count": {"type": "integer"}}}
+    assert read_back(schema, arguments_text(value), strict=False) == value
+
+
+def test_a_root_that_repeats_one_reference_is_read():
+    wide = closed(id={"type": "string"}) | {f"x-{n}": 0 for n in range(500)}
+    schema = {"allOf": [{"$ref": "#/$defs/wide"}] * 500, "$defs": {"wide": wide}}
+    assert read_back(schema, arguments_text({"id": "1.10"})) == {"id": "1.10"}
+
+
+def test_a_whole_float_is_a_length():
+    schema = closed(id={"type": "string", "minLength": 1.0, "maxLength": 4.0})
+    assert read_back(schema, arguments_text({"id": "1.10"})) == {"id": "1.10"}
+    assert assert_only_valid_calls(schema, 5)
+
+
+ZONES = {"type": "string", "enum": [str(n) for n in range(600)]}
+EXPLOSIVE = {"type": "string", "allOf": [{"anyOf": [{"minLength": n}, {"maxLength": n}]} for n in range(30)]}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("shared", [ZONES, {"anyOf": [{"const": zone} for zone in ZONES["enum"]]}, EXPLOSIVE])
+def test_costly_arguments_keep_their_types_and_spare_the_next(shared, strict):
+    uses = {f"use{n}": {"anyOf": [{"$ref": "#/$defs/shared"}, {"type": "null"}]} for n in range(60)}
+    if shared is EXPLOSIVE:
+        uses = {f"use{n}": {"$ref": "#/$defs/shared"} for n in range(5)}
+    schema = closed(**uses, last={"type": "string"}) | {"$defs": {"shared": shared}}
+    value = dict.fromkeys(uses, "7") | {"last": "1.10"}
+    assert read_back(json.loads(json.dumps(schema)), arguments_text(value), strict) == value
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("tag", [lambda n: {"op": {"const": n}}, lambda n: {f"op{n}": {"type": "integer"}}])
+def test_a_shape_is_found_by_its_tag_or_keys_with_no_grammar(monkeypatch, tag, strict):
+    monkeypatch.delattr(values, "write_grammar")
+    kinds = ["number"] * 59 + ["string"]
+    shapes = [closed(zone={"$ref": "#/$defs/zone"}, **tag(n), x={"type": kind}) for n, kind in enumerate(kinds)]
+    value = {"zone": "7", **dict.fromkeys(tag(59), 59), "x": "1.10"}
+    assert read_back({"anyOf": shapes, "$defs": {"zone": ZONES}}, arguments_text(value), strict) == value

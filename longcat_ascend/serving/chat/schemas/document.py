@@ -3,10 +3,10 @@
 import contextlib
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from referencing import Registry, Resource
+from referencing import Registry, Resource, Specification
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
@@ -47,6 +47,11 @@ class _Node(NamedTuple):
     resolver: Any  # knows what a `$ref` in it is relative to
 
 
+class _Literals(NamedTuple):
+    by_json: dict[str, Any]
+    types: set[str]
+
+
 def no_parameters() -> dict[str, Any]:
     return {"type": "object", "properties": {}}
 
@@ -62,6 +67,7 @@ class Schema:
     document: "SchemaDocument"
     nodes: tuple[_Node, ...]
     unions: tuple[tuple[str, _Node], ...]  # each "anyOf" or "oneOf" that is still to be split
+    _split: list["Schema"] | None = field(default=None, init=False)
 
     def get(self, keyword: str) -> list[Any]:
         """The keyword's value in each subschema that has it."""
@@ -72,7 +78,7 @@ class Schema:
         (keyword, union), *others = self.unions
         added = [_Node(contents, union.resolver) for contents in also]
         return [
-            self.document.join([_child(union, branch), *added], self.nodes, others)
+            self.document.join([self.document.child(union, branch), *added], self.nodes, others)
             for branch in union.contents[keyword]
         ]
 
@@ -84,7 +90,7 @@ class Schema:
             if not schema.unions:
                 yield schema
                 continue
-            unseen = [branch for branch in dict.fromkeys(schema.branches()) if branch not in seen]
+            unseen = [branch for branch in schema._distinct_branches() if branch not in seen]
             seen.update(unseen)
             pending += reversed(unseen)
 
@@ -93,26 +99,25 @@ class Schema:
         for declared in self.get("type"):
             names = [declared] if isinstance(declared, str) else declared
             if unknown := [name for name in names if name not in TYPES]:
-                raise SchemaError(f"{unknown[0]!r} is not a type")
+                self.document.fault(f"{unknown[0]!r} is not a type")
+                names = [name for name in (str(name).lower() for name in names) if name in TYPES] or TYPES
             types &= {*names, "integer"} if "number" in names else set(names)
-        literals = self.literals()
-        return types if literals is None else types & {type_of(literal) for literal in literals.values()}
+        literals = self.document.literals(self.nodes)
+        return types if literals is None else types & literals.types
 
     def literals(self) -> dict[str, Any] | None:
         """The only values allowed, by their JSON. None if there is no `enum` or `const`."""
-        common = None
-        for values in (*self.get("enum"), *([value] for value in self.get("const"))):
-            self.document.spend(len(values))
-            whole = (int(value) if isinstance(value, float) and value.is_integer() else value for value in values)
-            written = ((json.dumps(value, ensure_ascii=False), value) for value in whole)
-            common = {text: value for text, value in written if common is None or text in common}
-        return common
+        literals = self.document.literals(self.nodes)
+        return None if literals is None else literals.by_json
 
     def required(self) -> list[str]:
         keys = [key for keys in self.get("required") for key in keys]
         if not all(isinstance(key, str) for key in keys):
-            raise SchemaError('"required" must list names')
-        return keys
+            self.document.fault('"required" must list names')
+        return [key for key in keys if isinstance(key, str)]
+
+    def lists(self, key: str) -> bool:
+        return any(key in keys for keys in (*self.get("properties"), *self.get("required")))
 
     def listed_keys(self) -> list[str]:
         """The properties that the schema names, in its own order."""
@@ -122,13 +127,13 @@ class Schema:
         """None stands for any property that the schema does not name."""
 
         def pick(contents: dict[str, Any]) -> Any:
-            return (contents.get("properties") or {}).get(key, contents.get("additionalProperties"))
+            return (_get(contents, "properties") or {}).get(key, _get(contents, "additionalProperties"))
 
-        return self.document.join(_child(node, pick(node.contents)) for node in self.nodes)
+        return self.document.join(self.document.child(node, pick(node.contents)) for node in self.nodes)
 
     def property_names(self) -> "Schema":
         return self.document.join(
-            _child(node, node.contents["propertyNames"]) for node in self._having("propertyNames")
+            self.document.child(node, node.contents["propertyNames"]) for node in self._having("propertyNames")
         )
 
     def tuple_length(self) -> int:
@@ -138,26 +143,53 @@ class Schema:
         def pick(leading: list[Any], others: Any) -> Any:
             return leading[index] if index < len(leading) else others
 
-        return self.document.join(_child(node, pick(*_items(node.contents))) for node in self.nodes)
+        return self.document.join(self.document.child(node, pick(*_items(node.contents))) for node in self.nodes)
+
+    def _distinct_branches(self) -> list["Schema"]:
+        if self._split is None:
+            self._split = list(dict.fromkeys(self.branches()))
+        self.document.spend(len(self._split))
+        return self._split
 
     def _having(self, keyword: str) -> list[_Node]:
         return [node for node in self.nodes if _has(node.contents, keyword)]
 
 
 class SchemaDocument:
-    """One tool's `parameters`. The work spent on it is limited in proportion to its size."""
+    """One tool's `parameters`. The work spent on it is limited in proportion to its size.
 
-    def __init__(self, parameters: dict[str, Any]) -> None:
-        self.size = len(json.dumps(parameters))
-        self._steps = _FREE_STEPS + _STEPS_PER_BYTE * self.size
+    If it is `lenient`, whatever is malformed counts as absent, and the rest still holds.
+    """
+
+    def __init__(self, parameters: dict[str, Any], lenient: bool = False) -> None:
+        self.size, self._lenient = len(json.dumps(parameters)), lenient
+        self._steps = self._budget = _FREE_STEPS + _STEPS_PER_BYTE * self.size
         self._joined: dict[Any, Schema] = {}
-        with _following("#"):
-            resource = Resource.from_contents(parameters, default_specification=DRAFT202012)
-            uri = resource.id() or ""
-            registry: Registry = Registry().with_resource(uri, resource)
+        self._literals: dict[tuple[int, ...], _Literals] = {}
+        uri, resource = "", Specification.OPAQUE.create_resource(parameters)
+        with self._following("#"):
+            declared = Resource.from_contents(parameters, default_specification=DRAFT202012)
+            uri, resource = declared.id() or "", declared
+        registry: Registry = Registry().with_resource(uri, resource)
         with contextlib.suppress(AttributeError, TypeError, ValueError):  # with a null in it, pointers still work
             registry = registry.crawl()
         self.root = self.join([_Node(parameters, registry.resolver(uri))])
+
+    def fault(self, cause: str) -> None:
+        if not self._lenient:
+            raise SchemaError(cause) from None
+
+    @contextlib.contextmanager
+    def own_budget(self) -> Iterator[None]:
+        """For work that must neither starve nor be starved by the rest."""
+        saved, self._steps = self._steps, self._budget
+        try:
+            yield
+        finally:
+            self._steps = saved
+
+    def top_up(self, steps: int) -> None:
+        self._steps = max(self._steps, steps)
 
     def spend(self, steps: int) -> None:
         self._steps -= steps
@@ -178,63 +210,81 @@ class SchemaDocument:
         schema = Schema(self, tuple(nodes.values()), tuple(splits.values()))
         return self._joined.setdefault((*nodes, *splits), schema)
 
+    def literals(self, nodes: Iterable[_Node]) -> _Literals | None:
+        """Worked out once, however many schemas share an `enum`."""
+        listing = [node.contents for node in nodes if _has(node.contents, "enum") or "const" in node.contents]
+        if (key := tuple(map(id, listing))) and key not in self._literals:
+            enums = [contents["enum"] for contents in listing if _has(contents, "enum")]
+            common: dict[str, Any] = {}
+            for number, values in enumerate(enums + [[each["const"]] for each in listing if "const" in each]):
+                self.spend(len(values))
+                written = ((json.dumps(value, ensure_ascii=False), value) for value in map(_whole, values))
+                common = {text: value for text, value in written if number == 0 or text in common}
+            self._literals[key] = _Literals(common, {type_of(value) for value in common.values()})
+        return self._literals.get(key)
+
+    def child(self, parent: _Node, contents: Any) -> _Node:
+        if isinstance(contents, dict) and isinstance(contents.get("$id"), str):
+            with self._following(contents["$id"]):
+                return _Node(contents, parent.resolver.in_subresource(DRAFT202012.create_resource(contents)))
+        return _Node(contents, parent.resolver)
+
     def _flatten(self, nodes: Iterable[_Node]) -> Iterator[_Node]:
         """The nodes, and all that their `$ref` and `allOf` lead to."""
         seen, pending = set(), list(nodes)[::-1]
         while pending:
             node = pending.pop()
-            node = _Node(_as_object(node.contents), node.resolver)
-            self.spend(1 + len(node.contents))
+            node = _Node(self._as_object(node.contents), node.resolver)
+            self.spend(1)
             if node.contents and id(node.contents) not in seen:
                 seen.add(id(node.contents))
-                _check_keywords(node.contents)
+                self.spend(len(node.contents))  # only once, so that the root always fits the budget
+                for keyword, value in node.contents.items():
+                    if value is not None and not _has(node.contents, keyword):
+                        self.fault(f'"{keyword}" cannot be of type {type_of(value)}')
                 yield node
-                pending += [_child(node, part) for part in reversed(node.contents.get("allOf") or [])]
-                if (reference := node.contents.get("$ref")) is not None:
-                    with _following(reference):
+                pending += [self.child(node, part) for part in reversed(_get(node.contents, "allOf") or [])]
+                if (reference := _get(node.contents, "$ref")) is not None:
+                    with self._following(reference):
                         target = node.resolver.lookup(reference)
-                    pending.append(_Node(target.contents, target.resolver))
+                        pending.append(_Node(target.contents, target.resolver))
 
+    @contextlib.contextmanager
+    def _following(self, reference: str) -> Iterator[None]:
+        try:
+            yield
+        except (Unresolvable, AttributeError, TypeError, ValueError):  # the last three, from a malformed schema
+            self.fault(f"the reference {reference!r} leads to nothing inside it")
 
-@contextlib.contextmanager
-def _following(reference: str) -> Iterator[None]:
-    try:
-        yield
-    except (Unresolvable, AttributeError, TypeError, ValueError):  # the last three, from a malformed schema
-        raise SchemaError(f"the reference {reference!r} leads to nothing inside it") from None
-
-
-def _child(parent: _Node, contents: Any) -> _Node:
-    if not isinstance(contents, dict) or not isinstance(contents.get("$id"), str):
-        return _Node(contents, parent.resolver)
-    with _following(contents["$id"]):
-        return _Node(contents, parent.resolver.in_subresource(DRAFT202012.create_resource(contents)))
-
-
-def _as_object(contents: Any) -> dict[str, Any]:
-    if contents is False or (isinstance(contents, dict) and contents.get("not") in ({}, True)):  # Zod's `never`
-        return _NOTHING
-    if contents is True or contents is None:
+    def _as_object(self, contents: Any) -> dict[str, Any]:
+        if contents is False or (isinstance(contents, dict) and contents.get("not") in ({}, True)):  # Zod's `never`
+            return _NOTHING
+        if isinstance(contents, dict):
+            return contents
+        if contents is not True and contents is not None:
+            self.fault(f"a {type_of(contents)} stands where a schema should")
         return {}
-    if not isinstance(contents, dict):
-        raise SchemaError(f"a {type_of(contents)} stands where a schema should")
-    return contents
+
+
+def _whole(value: Any) -> Any:
+    """To JSON Schema, 100.0 is an integer."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _has(contents: dict[str, Any], keyword: str) -> bool:
-    """Some clients write null for a keyword that they leave out."""
-    return keyword in contents and (contents[keyword] is not None or keyword == "const")
+    """Whether it is there, with a value of its type. Some clients write null for a keyword that they leave out."""
+    if (value := contents.get(keyword)) is None:
+        return keyword == "const" and keyword in contents
+    kind = _KEYWORDS.get(keyword) or _COMBINERS.get(keyword, object)
+    return isinstance(_whole(value), kind) and not (kind in (int, _NUMBER) and isinstance(value, bool))
 
 
-def _check_keywords(contents: dict[str, Any]) -> None:
-    for keyword, value in contents.items():
-        kind = _KEYWORDS.get(keyword) or _COMBINERS.get(keyword, object)
-        if value is not None and (not isinstance(value, kind) or (kind in (int, _NUMBER) and isinstance(value, bool))):
-            raise SchemaError(f'"{keyword}" cannot be of type {type_of(value)}')
+def _get(contents: dict[str, Any], keyword: str) -> Any:
+    return contents[keyword] if _has(contents, keyword) else None
 
 
 def _items(contents: dict[str, Any]) -> tuple[list[Any], Any]:
     """The schemas of an array's first items, and of the others. Draft 7 and 2020-12 spell them differently."""
     if isinstance(contents.get("items"), list):
-        return contents["items"], contents.get("additionalItems")
-    return contents.get("prefixItems") or [], contents.get("items")
+        return contents["items"], _get(contents, "additionalItems")
+    return _get(contents, "prefixItems") or [], _get(contents, "items")

@@ -109,6 +109,7 @@ class _RuleWriter:
                 raise SchemaError(f'"{keyword}" is not supported')
         types = schema.types() & ({"object"} if form is Form.ARGUMENTS else set(TYPES))
         if (literals := schema.literals()) is not None:
+            schema.document.spend(len(literals))
             yield from (_literal(schema, value, form) for value in literals.values() if type_of(value) in types)
             return
         yield from sorted(types & {"null", "boolean"})
@@ -202,6 +203,7 @@ class _RuleWriter:
         if "string" not in names.types():
             return [], None
         if (literals := names.literals()) is not None:
+            schema.document.spend(len(literals))
             return [
                 name for name in literals.values() if isinstance(name, str) and _literal(names, name, Form.JSON)
             ], None
@@ -213,7 +215,7 @@ class _RuleWriter:
 
 
 def _counts(schema: Schema, lower: str, upper: str) -> tuple[int, int | None]:
-    least, most = max([0, *schema.get(lower)]), min(schema.get(upper), default=_LONGEST)
+    least, most = int(max([0, *schema.get(lower)])), int(min(schema.get(upper), default=_LONGEST))
     if least > _LARGEST_MINIMUM:
         raise SchemaError(f'"{lower}" is over {_LARGEST_MINIMUM}')
     return least, most if most < _LONGEST else None

@@ -30,6 +30,7 @@ def _differ(shapes: Owned) -> bool:
     owners: dict[Any, int] = {}
     for number, shape in shapes:
         literals = shape.literals()
+        shape.document.spend(len(literals or ()))
         if literals is None or any(isinstance(value, list | dict) for value in literals.values()):
             return False
         if any(owners.setdefault(text, number) != number for text in literals):
