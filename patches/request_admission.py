@@ -20,6 +20,7 @@ TARGETS = (
     "vllm.v1.engine.async_llm:AsyncLLM.generate",
     "vllm.v1.engine.input_processor:InputProcessor.generation_config_fields",
     "vllm.v1.engine.input_processor:InputProcessor.process_inputs",
+    "vllm.v1.engine.input_processor:InputProcessor.tokenizer",
 )
 
 
@@ -42,6 +43,8 @@ def apply(model_type: str, admit: Callable[[Any, Any], None], check_sampling: Ca
             final.update_from_generation_config(
                 processor.generation_config_fields, processor.renderer.get_eos_token_id()
             )
+            if processor.tokenizer is not None:
+                final.update_from_tokenizer(processor.tokenizer)
             check_sampling(final, engine.vllm_config)
         return lazy_generate(engine, prompt, sampling_params, *arguments, **named)
 

@@ -7,8 +7,8 @@ from starlette.requests import Request
 from vllm.exceptions import VLLMValidationError
 
 from longcat_ascend.serving.chat.schemas.document import no_parameters
-
-Record = dict[str, Any]
+from longcat_ascend.serving.chat.tool_choice import resolve_tool_choice
+from longcat_ascend.serving.chat.turns import Record, keep_anthropic_blocks, keep_openai_turn
 
 _THINKS = {"enabled": True, "adaptive": True, "disabled": False, "between_tools": False}
 # The fields under which records nest. Schemas and arguments are the user's own data, and stay as they are.
@@ -40,7 +40,25 @@ async def prepare_body(request: Request) -> None:
             _fill_in(field, record, is_anthropic)
             if field in ("content", "system", "output", "input"):
                 _refuse_media(record)
+        prepare = _prepare_anthropic if is_anthropic else _prepare_openai
+        prepare(body)
         _switch_thinking(body, is_anthropic)
+
+
+def _prepare_anthropic(body: Record) -> None:
+    keep_anthropic_blocks(body.get("system"), "system")
+    for field, record in _records(body):
+        if field == "messages":
+            keep_anthropic_blocks(record.get("content"), str(record.get("role")))
+
+
+def _prepare_openai(body: Record) -> None:
+    if body.get("functions"):
+        raise VLLMValidationError('The model would not see these. Send them as "tools".', parameter="functions")
+    for field, record in _records(body):
+        if field in ("messages", "input"):
+            keep_openai_turn(record, is_responses=field == "input")
+    resolve_tool_choice(body)
 
 
 def _records(body: Record) -> Iterator[tuple[str, Record]]:

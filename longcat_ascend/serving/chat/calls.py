@@ -22,7 +22,7 @@ _MAY_FOLLOW = {
     VALUE_END: (KEY, CALL_END),
 }
 _MARKERS = (*_MAY_FOLLOW, CALL_END)
-_NAME = re.compile(r'[^\s<>{}"]+')
+TOOL_NAME = re.compile(r'[^\s<>{}"]+')
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class CallReader:
             return ["".join(field[1:]) for field in self._fields if field[0] == marker]
 
         name, keys = texts(CALL)[0].strip(), [key.strip() for key in texts(KEY)]
-        if not _NAME.fullmatch(name) or not all(keys) or len(set(keys)) < len(keys):
+        if not TOOL_NAME.fullmatch(name) or not all(keys) or len(set(keys)) < len(keys):
             self._give_up_call()
             return
         self._out.append(Call(name, dict(zip(keys, texts(VALUE), strict=True)), self._take_text()))

@@ -1,8 +1,13 @@
 """The grammar that holds the model to its own call syntax, for `tool_choice` and for strict tools."""
 
+from dataclasses import replace
 from typing import Any
 
+from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
+from vllm.parser.abstract_parser import structured_outputs_to_format
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.structured_output.backend_xgrammar import validate_xgrammar_grammar
 from xgrammar import Grammar, StructuralTag
 from xgrammar import structural_tag as formats
 
@@ -21,6 +26,15 @@ def call_grammar(tools: list[Any], _builtin_tools: list[Any], tool_choice: str, 
     )
     last_line_break = formats.OptionalFormat(content=formats.ConstStringFormat(value="\n"))
     return StructuralTag(format=formats.SequenceFormat(elements=[only_calls, last_line_break]))
+
+
+def calls_or_answer(calls: StructuralTag, answer: StructuredOutputsParams) -> StructuralTag:
+    try:
+        validate_xgrammar_grammar(SamplingParams(structured_outputs=replace(answer)))  # it edits what it is given
+    except (TypeError, ValueError, VLLMValidationError) as error:
+        message = f"The format of the answer cannot be combined with tools. Change it, or drop the tools: {error}"
+        raise VLLMValidationError(message) from None
+    return StructuralTag(format=formats.OrFormat(elements=[calls.format, structured_outputs_to_format(answer)]))
 
 
 def request_allows(request: Any, calls: str) -> bool:

@@ -12,21 +12,35 @@ from vllm.entrypoints.generate.base.protocol import (
     FunctionCall,
     ToolCall,
 )
+from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import StructuredOutputsParams
 from vllm.tool_parsers import ToolParser
-from vllm.tool_parsers.structural_tag_registry import register_vllm_structural_tag
+from vllm.tool_parsers.structural_tag_registry import limit_to_single_tool_call, register_vllm_structural_tag
+from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 from vllm.tool_parsers.utils import get_function_tools
 
-from longcat_ascend.serving.chat.calls import AnswerReader, Call
-from longcat_ascend.serving.chat.grammar import call_grammar
+from longcat_ascend.serving.chat.calls import TOOL_NAME, AnswerReader, Call
+from longcat_ascend.serving.chat.grammar import call_grammar, calls_or_answer
 from longcat_ascend.serving.chat.names import TOOL_PARSER
+from longcat_ascend.serving.chat.tool_choice import ONLY_OFFERED
 from longcat_ascend.serving.chat.values import typed_arguments
 
 register_vllm_structural_tag(TOOL_PARSER)(call_grammar)
 
 
+def _functions(tools: Any) -> list[Any]:
+    return [getattr(tool, "function", tool) for tool in get_function_tools(tools or [])]
+
+
+def _refuse_unreadable_names(tools: Any) -> None:
+    for function in _functions(tools):
+        if not TOOL_NAME.fullmatch(function.name):
+            message = f'A tool cannot be named {function.name!r}. Use a name with no white space and none of <>{{}}".'
+            raise VLLMValidationError(message, parameter="tools")
+
+
 def _typed(call: Call, tools: Any) -> ToolCall:
-    functions = (getattr(tool, "function", tool) for tool in get_function_tools(tools or []))
-    function = next((function for function in functions if function.name == call.name), None)
+    function = next((function for function in _functions(tools) if function.name == call.name), None)
     arguments = typed_arguments(call, function and function.parameters, strict=bool(function and function.strict))
     return ToolCall(function=FunctionCall(name=call.name, arguments=json.dumps(arguments, ensure_ascii=False)))
 
@@ -49,7 +63,26 @@ class LongcatToolParser(ToolParser):
     def adjust_request(self, request: Any) -> Any:
         if may_call(request):
             request.skip_special_tokens = False  # the markers may be special tokens
+            _refuse_unreadable_names(request.tools)
+            if request.tool_choice == "auto":
+                self._add_call_grammar(request)
         return super().adjust_request(request)
+
+    def _add_call_grammar(self, request: Any) -> None:
+        """vLLM writes none unless a tool is strict, and then the format of the answer rules out every call."""
+        answer = request.extract_structured_outputs()
+        is_needed = not answer.structural_tag if answer else getattr(request, ONLY_OFFERED, False)
+        if not is_needed:
+            return
+        calling = request.model_copy(update={"tool_choice": "required"}) if answer else request
+        tag = _functions(request.tools) and self.get_structural_tag(calling, strict_level=ToolStrictLevel.FUNCTION)
+        if not tag:
+            return
+        if request.parallel_tool_calls is False:
+            limit_to_single_tool_call(tag)
+        tag = calls_or_answer(tag, answer) if answer else tag
+        request.structured_outputs = StructuredOutputsParams(structural_tag=json.dumps(tag.model_dump()))
+        setattr(request, "response_format" if "response_format" in type(request).model_fields else "text", None)
 
     def extract_tool_calls(self, model_output: str, request: Any) -> ExtractedToolCallInformation:
         items = AnswerReader().feed(model_output, last=True) if may_call(request) else [model_output]

@@ -7,10 +7,15 @@ import shutil
 from pathlib import Path
 
 import pytest
+import xgrammar
+from vllm import SamplingParams
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.engine.async_llm import AsyncLLM
 
 from longcat_ascend.checkpoint import synthetic
 from longcat_ascend.host.local_server import session
 from longcat_ascend.serving.chat.markers import THINK, THINK_END
+from longcat_ascend.serving.chat.schemas.ebnf import accepts
 from longcat_ascend.toy import toy_checkpoint
 from tests.serving.chat.clients import APIS, ERRORS, Reply, ask
 from tests.serving.chat.scripted import KEY, scripted_server
@@ -204,6 +209,136 @@ def test_a_strict_tool_is_enforced_or_refused(server, api, stream):
     with pytest.raises(ERRORS, match="400.*run.*cannot be enforced.*uniqueItems"):
         reply_to(server, api, "Hello.", tools=tool(strict=True, parameters=unique), stream=stream)
     assert reply_to(server, api, "Hello.", tools=tool(parameters=unique), stream=stream).text == "Hello."
+
+
+def grammar_allows(server, text):
+    return accepts(xgrammar.Grammar.from_structural_tag(server.engine.sampling.structured_outputs.structural_tag), text)
+
+
+def allowed_tools(api, mode, name):
+    if api == "responses":
+        return {"type": "allowed_tools", "mode": mode, "tools": [{"type": "function", "name": name}]}
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tool(name=name)}}
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+@pytest.mark.parametrize("mode", ["auto", "required"])
+@both_ways
+def test_only_allowed_tools_can_be_called(server, api, mode, stream):
+    for strict in (False, True):
+        request = {"tools": tool(strict=strict) + tool(name="other"), "stream": stream}
+        reply = reply_to(server, api, written("run", count=7), tool_choice=allowed_tools(api, mode, "run"), **request)
+        assert reply == Reply(calls=[("run", {"count": 7})])
+        texts = (written("run", count=7), written("other"), written("run", count="many"), "Hello.")
+        assert [grammar_allows(server, text) for text in texts] == [True, False, not strict, mode == "auto"]
+    for choice, cause in ((allowed_tools(api, mode, "gone"), "gone"), ({"type": "file_search"}, "allowed_tools")):
+        with pytest.raises(ERRORS, match=f"400.*{cause}"):
+            reply_to(server, api, "Hello.", tool_choice=choice, **request)
+
+
+def test_allowed_tools_reach_namespaces_and_tools_in_the_input(server):
+    a, b, c = ({"type": "function", "name": name, "parameters": SCHEMA} for name in "abc")
+    items = [{"type": "additional_tools", "role": "developer", "tools": [c]}, *HI]
+    tools = [{"type": "namespace", "name": "fs", "description": "Files.", "tools": [a, b]}]
+    choice = allowed_tools("responses", "auto", "a")
+    assert post(server, "responses", {"input": items, "tools": tools, "tool_choice": choice}).ok
+    assert [grammar_allows(server, written(name)) for name in ("fs__a", "fs__b", "c")] == [True, False, False]
+
+
+def answer_format(api, schema):
+    named = {"name": "answer", "schema": schema}
+    return {
+        "chat": {"response_format": {"type": "json_schema", "json_schema": named}},
+        "responses": {"text": {"format": {"type": "json_schema", **named}}},
+        "messages": {"output_config": {"format": {"type": "json_schema", "schema": schema}}},
+    }[api]
+
+
+@each_api
+@pytest.mark.parametrize("strict", [False, True])
+def test_with_a_format_the_model_may_call_or_answer(server, api, strict):
+    call = written("run", count=7)
+    reply = reply_to(server, api, call, tools=tool(strict=strict), **answer_format(api, SCHEMA))
+    assert reply.calls == [("run", {"count": 7})]
+    assert [grammar_allows(server, text) for text in (call * 2, '{"count": 7}', "Hello.")] == [True, True, False]
+    with pytest.raises(ERRORS, match="400.*cannot be combined with tools"):
+        reply_to(
+            server, api, call, tools=tool(strict=strict), **answer_format(api, {"type": "number", "multipleOf": 3})
+        )
+
+
+def test_with_a_format_calls_can_be_limited_to_one(server):
+    reply_to(server, "chat", "{}", tools=tool(), parallel_tool_calls=False, response_format={"type": "json_object"})
+    assert [grammar_allows(server, written("run") * count) for count in (1, 2)] == [True, False]
+
+
+@each_api
+@both_ways
+def test_a_name_that_a_call_cannot_hold_is_refused(server, api, stream):
+    with pytest.raises(ERRORS, match="400.*cannot be named.*get weather"):
+        reply_to(server, api, "Hello.", tools=tool(name="get weather"), stream=stream)
+
+
+def texts(kind):
+    return [{"type": kind, "text": text} for text in ("FIRST", "SECOND")]
+
+
+def result_of(block):
+    return {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [block]}]}
+
+
+def post_turns(server, api, turns):
+    fields = {"input": [*HI, *turns]} if api == "responses" else {"messages": [*HI, *turns], "max_tokens": 9}
+    return post(server, api, fields)
+
+
+FOUND = {"type": "search_result", "source": "FIRST", "title": "It", "content": texts("text")[1:]}
+OLD_CALL = {"role": "assistant", "function_call": {"name": "FIRST"}}
+REFUSAL = [*texts("output_text")[:1], {"type": "refusal", "refusal": "SECOND"}]
+
+
+@pytest.mark.parametrize(
+    ("api", "turns"),
+    [
+        ("messages", [result_of(FOUND)]),
+        ("messages", [{"role": "user", "content": [FOUND]}]),
+        ("chat", [OLD_CALL, {"role": "function", "name": "FIRST", "content": "SECOND"}]),
+        ("chat", [{"role": "developer", "content": texts("text")}]),
+        ("responses", [{"role": "assistant", "content": texts("output_text")}]),
+        ("responses", [{"type": "message", "id": "m", "status": "completed", "role": "assistant", "content": REFUSAL}]),
+    ],
+)
+def test_every_part_reaches_the_prompt(server, api, turns):
+    response = post_turns(server, api, turns)
+    assert response.ok, response.text
+    assert "FIRST" in server.engine.prompt and "SECOND" in server.engine.prompt
+
+
+@pytest.mark.parametrize(
+    ("api", "turn", "cause"),
+    [
+        ("chat", {"role": "critic", "content": "No."}, "no role 'critic'"),
+        ("chat", OLD_CALL | {"role": "user"}, "can hold tool calls"),
+        ("responses", {"role": "critic", "content": "No."}, "no role 'critic'"),
+        ("responses", {"role": "assistant", "content": [{"type": "chart"}]}, "type 'chart'"),
+        ("messages", result_of({"type": "chart"}), "type 'chart'"),
+        ("messages", {"role": "user", "content": [{"type": "thinking", "thinking": "Hm."}]}, "type 'thinking'"),
+    ],
+)
+def test_what_would_not_reach_the_prompt_is_refused(server, api, turn, cause):
+    response = post_turns(server, api, [turn])
+    assert response.status_code == 400 and cause in response.text
+
+
+def test_functions_in_place_of_tools_are_refused(server):
+    assert post(server, "chat", {"messages": HI, "functions": [{"name": "run"}]}).status_code == 400
+
+
+@pytest.mark.parametrize("words", [[f"w{n}" for n in range(128)], ["a b c " * 400]], ids=["words", "tokens"])
+def test_too_many_bad_words_are_refused_before_a_stream_starts(server, words):
+    AsyncLLM.generate(server.engine, "Hi", SamplingParams(bad_words=words[1:65]), "fits")
+    with pytest.raises(VLLMValidationError, match="Too many"):
+        AsyncLLM.generate(server.engine, "Hi", SamplingParams(bad_words=words), "over")
 
 
 def test_the_key_is_needed_by_default_in_either_header(server):
