@@ -92,6 +92,10 @@ def _features(config: VllmConfig) -> dict[str, tuple[Any, str]]:
             "drop --enable-return-routed-experts",
         ),
         "batch-invariant mode": (envs.VLLM_BATCH_INVARIANT, "unset VLLM_BATCH_INVARIANT"),
+        "the Rust front end, which would skip our key check, parsers and limits on a request": (
+            envs.VLLM_USE_RUST_FRONTEND,
+            "unset VLLM_USE_RUST_FRONTEND",
+        ),
         "torch.compile": (compilation.mode not in (None, CompilationMode.NONE), "drop the compilation mode"),
         f"cudagraph_mode {compilation.cudagraph_mode}": (
             compilation.cudagraph_mode not in graph_modes,

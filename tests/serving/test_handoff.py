@@ -14,6 +14,8 @@ from longcat_ascend.checkpoint.synthetic import write_random
 from longcat_ascend.serving.kv_connectors.handoff import SECRET_VARIABLE, Handoffs, steer
 from longcat_ascend.serving.kv_connectors.page_settings import page_settings
 from longcat_ascend.spec.engine import PD_CONNECTOR, EngineSpec
+from longcat_ascend.toy import toy_checkpoint
+from tests.serving.chat.scripted import scripted_server
 from tests.serving.handoff import SECRET
 from tests.serving.test_startup import configure
 
@@ -121,6 +123,7 @@ def test_during_an_upgrade_the_decoder_prefills_by_itself(small):
     [
         ({SECRET_VARIABLE: ""}, {}, {}, f"need the same {SECRET_VARIABLE}"),
         ({"VLLM_API_KEY": SECRET}, {}, {}, "not the API key"),
+        ({"VLLM_API_KEY": f"{SECRET}\n", SECRET_VARIABLE: f"{SECRET}\n"}, {}, {}, "not the API key"),
         ({}, {"kv_role": "kv_both"}, {}, "kv_role is kv_both"),
         ({}, {}, {"kv_offloading_size": 1}, "drop --kv-offloading-size"),
         ({}, {"kv_connector_extra_config": {"use_layerwise": True}}, {}, "does not serve use_layerwise"),
@@ -134,3 +137,11 @@ def test_refused_at_start_up(small, monkeypatch, variables, transfer, options, m
     transfer = {"kv_connector": PD_CONNECTOR, "kv_role": "kv_consumer"} | transfer
     with pytest.raises(ValueError, match=message):
         configure(small, kv_transfer_config=transfer, **options)
+
+
+def test_the_secret_cannot_be_a_key_from_the_command_line(monkeypatch):
+    monkeypatch.setenv(SECRET_VARIABLE, SECRET)
+    transfer = json.dumps({"kv_connector": PD_CONNECTOR, "kv_role": "kv_consumer"})
+    server = scripted_server(toy_checkpoint(), "--kv-transfer-config", transfer, "--api-key", "another", SECRET)
+    with pytest.raises(ValueError, match="not the API key"), server:
+        pass

@@ -265,7 +265,12 @@ def test_an_unserved_setting_is_refused_by_name(small, options, named):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("LONGCAT_ASCEND_PROLOG", "maybe"), ("VLLM_BATCH_INVARIANT", "1"), ("VLLM_ASCEND_ENABLE_FLASHCOMM1", "1")],
+    [
+        ("LONGCAT_ASCEND_PROLOG", "maybe"),
+        ("VLLM_BATCH_INVARIANT", "1"),
+        ("VLLM_ASCEND_ENABLE_FLASHCOMM1", "1"),
+        ("VLLM_USE_RUST_FRONTEND", "1"),
+    ],
 )
 def test_a_bad_variable_is_refused_by_name(small, monkeypatch, name, value):
     monkeypatch.setenv(name, value)

@@ -12,6 +12,7 @@ import os
 import time
 import zlib
 from array import array
+from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Any
 
@@ -45,9 +46,9 @@ def set_up(transfer: KVTransferConfig, engine: EngineSpec) -> None:
     transfer.kv_connector_module_path = CONNECTOR_MODULE
 
 
-def secret() -> bytes:
+def secret(api_keys: Iterable[str] = ()) -> bytes:
     text = os.environ.get(SECRET_VARIABLE, "").strip()
-    if len(text) < _SHORTEST_SECRET or text == envs.VLLM_API_KEY:
+    if len(text) < _SHORTEST_SECRET or text in (key.strip() for key in (envs.VLLM_API_KEY or "", *api_keys)):
         raise UserError(
             f"Prefillers and decoders need the same {SECRET_VARIABLE}: {_SHORTEST_SECRET} characters or more, and not "
             "the API key, which clients know. `openssl rand -hex 32` makes one."
