@@ -56,9 +56,11 @@ def _other_scheme(settings: Mapping[str, Any]) -> str:
         if group.get("output_activations"):
             return f"quantised outputs ({name} has output_activations)"
         _names([*group["targets"], *(settings.get("ignore") or [])], "")  # raises if one is malformed
-    for key in ("kv_cache_scheme", "transform_config", "sparsity_config"):
+    for key in ("kv_cache_scheme", "transform_config"):
         if settings.get(key):
             return f"W8A8 with a {key}"
+    if (sparsity := settings.get("sparsity_config")) and sparsity.get("format") != "dense":  # dense stores the zeros
+        return f"W8A8 with a sparsity_config in the format {sparsity.get('format')}"
     if settings.get("format") not in ("int-quantized", "naive-quantized"):
         return f"W8A8 in the format {settings.get('format')}"
     return ""

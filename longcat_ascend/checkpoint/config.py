@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from longcat_ascend.checkpoint import compressed_tensors
-from longcat_ascend.checkpoint.files import CONFIG_FILE, UNFINISHED_FILE, locate, read_json
+from longcat_ascend.checkpoint.files import CONFIG_FILE, locate, read_json, refuse_unfinished
 from longcat_ascend.errors import UserError
 
 ARCHITECTURE = "LongcatCausalLM"
@@ -102,8 +102,7 @@ class LongcatConfig:
     def read(cls, source: str | Path, revision: str | None = None) -> "LongcatConfig":
         """From a checkpoint's folder, a config file or a hub name (of which only config.json is fetched)."""
         path = locate(source, revision, [CONFIG_FILE])
-        if (path / UNFINISHED_FILE).exists():
-            raise UserError(f"{path} is unfinished. Run the same `longcat-ascend quantize` again to finish it.")
+        refuse_unfinished(path)
         path = path / CONFIG_FILE if path.is_dir() else path
         return cls.from_dict(read_json(path), str(path))
 

@@ -42,6 +42,11 @@ def locate(source: str | Path, revision: str | None = None, patterns: list[str] 
         ) from error
 
 
+def refuse_unfinished(folder: Path) -> None:
+    if (folder / UNFINISHED_FILE).exists():
+        raise UserError(f"{folder} is unfinished. Run the same `longcat-ascend quantize` again to finish it.")
+
+
 def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(64).startswith(b"version https://git-lfs"):
@@ -65,10 +70,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:
     path = folder / "tokenizer.json"
+    if not path.exists():
+        return None
     try:
-        return Tokenizer.from_file(str(path)) if path.exists() else None
+        tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # the library raises nothing narrower
         raise UserError(f"{path} cannot be read ({error}). Download it again.") from error
+    tokenizer.no_truncation()  # the file keeps whatever its last user had set
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from longcat_ascend.checkpoint import layout
 from longcat_ascend.checkpoint.config import LongcatConfig
-from longcat_ascend.checkpoint.files import OTHER_SCHEME_FIX, RESTORE, read_json
+from longcat_ascend.checkpoint.files import DESCRIPTION_FILE, OTHER_SCHEME_FIX, RESTORE, read_json
 from longcat_ascend.errors import UserError
 
 _INT8, _FLOAT = "W8A8_DYNAMIC", "FLOAT"
@@ -32,7 +32,8 @@ def int8_modules(path: Path, config: LongcatConfig) -> frozenset[str]:
             "Upgrade longcat-ascend, or run `longcat-ascend quantize` on the bfloat16 checkpoint again."
         )
     labels = {name: label for name, label in description.items() if "." in name and not layout.is_unused(name)}
-    others = [f"{name} as {label}" for name, label in labels.items() if label not in (_INT8, _FLOAT)]
+    others = [f"unfused smoothing (by its {name})" for name in labels if name.endswith(".div.mul_scale")]
+    others += [f"{name} as {label}" for name, label in labels.items() if label not in (_INT8, _FLOAT)]
     others += [f"{feature} (by its {key})" for key, feature in _OTHER_FEATURES.items() if description.get(key)]
     if others:
         raise UserError(f"{path} describes {others[0]}, which longcat-ascend does not serve. {OTHER_SCHEME_FIX}")
@@ -41,6 +42,13 @@ def int8_modules(path: Path, config: LongcatConfig) -> frozenset[str]:
     if unknown := modules.difference(layout.linear_modules(config)):
         raise UserError(f"{path} describes {min(unknown)}.weight as int8, but this model has no such matrix. {RESTORE}")
     return modules
+
+
+def refuse_older_name(folder: Path, config: LongcatConfig) -> None:
+    """msModelSlim's older writers add the scheme to the file's name, under which vllm-ascend does not find it."""
+    for path in sorted(folder.glob("quant_model_description_*.json")):
+        int8_modules(path, config)  # a new name would not help another scheme
+        raise UserError(f"{path} has a name that vllm-ascend does not look for. Rename it to {DESCRIPTION_FILE}.")
 
 
 def description_of(specs: Mapping[str, layout.TensorSpec]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Opens a checkpoint: every tensor is checked from the headers, and none is read until it is used."""
+"""Opens a checkpoint: every tensor is checked from the headers, and no weight is read until it is used."""
 
 import math
 import mmap
@@ -16,9 +16,10 @@ from longcat_ascend.checkpoint.files import (
     REPORT_FILE,
     locate,
     read_json,
+    refuse_unfinished,
 )
 from longcat_ascend.checkpoint.shards import StoredTensor, read_tensors
-from longcat_ascend.checkpoint.weight_format import WeightFormat, stored_in_int8
+from longcat_ascend.checkpoint.weight_format import WeightFormat, group_of, stored_in_int8
 from longcat_ascend.errors import UserError
 from longcat_ascend.files import private_map
 
@@ -42,12 +43,21 @@ class Checkpoint:
         self._maps: weakref.WeakValueDictionary[Path, mmap.mmap] = weakref.WeakValueDictionary()
 
     @classmethod
-    def open(cls, source: str | Path, revision: str | None = None, config: LongcatConfig | None = None) -> "Checkpoint":
+    def open(
+        cls,
+        source: str | Path,
+        revision: str | None = None,
+        config: LongcatConfig | None = None,
+        *,
+        allow_unfinished: bool = False,  # for `quantize`, which measures what it has just written
+    ) -> "Checkpoint":
         """From a folder or a hub name. A given `config` stands in for the stored one."""
         config = config or LongcatConfig.read(source, revision)  # first: a wrong model is refused before its download
         folder = locate(source, revision)
         if not folder.is_dir():
             raise UserError(f"{folder} is a file. Give the checkpoint's folder.")
+        if not allow_unfinished:
+            refuse_unfinished(folder)
         if (folder / REPORT_FILE).exists() and read_json(folder / REPORT_FILE).get("broken"):
             raise BrokenCheckpoint(
                 f"{folder / REPORT_FILE} says that quantisation broke this model. Serve the bfloat16 checkpoint, or "
@@ -56,7 +66,11 @@ class Checkpoint:
         stored = read_tensors(folder)
         int8_modules = stored_in_int8(folder, config, stored)
         _check_tensors(folder, stored, config, int8_modules)
-        return cls(folder, config, stored, WeightFormat.serving(config, int8_modules))
+        checkpoint = cls(folder, config, stored, WeightFormat.serving(config, int8_modules))
+        # One module of each group: every expert's offsets would be over a GiB of LongCat-2.0, in every process.
+        for module in {group_of(module): module for module in sorted(int8_modules)}.values():
+            checkpoint._refuse_offsets(f"{module}.weight")
+        return checkpoint
 
     def tensor(self, name: str) -> torch.Tensor:
         """As `weight_format` has it: an int8 module's scales are float32, and no other module's weight is int8."""

@@ -64,6 +64,7 @@ def stored_in_int8(folder: Path, config: LongcatConfig, tensors: Collection[str]
     file = folder / CONFIG_FILE  # with vLLM's --hf-config-path, the folder may have none
     settings = compressed_tensors.settings_of(read_json(file)) if file.exists() else None
     if not settings:
+        modelslim.refuse_older_name(folder, config)
         return frozenset()
     if tensors is None:
         return frozenset(m for m in layout.linear_modules(config) if compressed_tensors.is_target(settings, m))

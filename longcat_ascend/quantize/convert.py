@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -50,13 +51,15 @@ def quantize(
         check_free_space(destination, bytes_to_write(original, Int8Recipe(config, W8A8, {}), destination) + saved_bytes)
 
     shards = {name: tensor.shard.name for name, tensor in original.stored.items()}
-    with claim(destination, stamp_of(read_json(original.folder / CONFIG_FILE), shards)) as journal:
+    job = stamp_of(version("longcat-ascend"), read_json(original.folder / CONFIG_FILE), shards)
+    with claim(destination, job) as journal:
         found = _calibrate(original, sample, destination / _SAVED_STAGES, journal) if calibrate else Calibration()
         recipe = Int8Recipe(config, choose_format(config, found.errors, attention), found.scales)
         check_free_space(destination, bytes_to_write(original, recipe, destination))
         (destination / REPORT_FILE).unlink(missing_ok=True)
         write_weights(original, recipe, destination, journal)
-        damage = measure_damage(original, Checkpoint.open(destination, config=config), held_out.prompts)
+        written = Checkpoint.open(destination, config=config, allow_unfinished=True)
+        damage = measure_damage(original, written, held_out.prompts)
         write_json(destination / REPORT_FILE, _report(sample, found, recipe.weight_format, held_out, damage))
         copy_companions(original.folder, destination)
         shutil.rmtree(destination / _SAVED_STAGES, ignore_errors=True)

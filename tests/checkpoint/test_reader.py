@@ -1,5 +1,7 @@
 import os
 import re
+import shutil
+from fnmatch import fnmatch
 
 import huggingface_hub
 import pytest
@@ -7,10 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from longcat_ascend.checkpoint.config import LongcatConfig
-from longcat_ascend.checkpoint.files import DESCRIPTION_FILE, INDEX_FILE
+from longcat_ascend.checkpoint.files import DESCRIPTION_FILE, INDEX_FILE, UNFINISHED_FILE
 from longcat_ascend.checkpoint.presets import PUBLISHED, preset_config
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.checkpoint.synthetic import write_random, write_sparse
+from longcat_ascend.checkpoint.weight_format import W8A8, WeightFormat
 from longcat_ascend.errors import UserError
 from tests.checkpoint.edits import edit_json, put_tensor
 
@@ -153,7 +156,42 @@ def test_another_description_is_refused_by_name(quantized, change, cause):
     refused(quantized, DESCRIPTION_FILE, *change, cause)
 
 
-def test_asymmetric_weights_are_refused_when_they_are_read(quantized):
+def test_unfused_smoothing_is_refused_by_name(quantized):
+    module = EXPERT.removesuffix(".weight")
+    wrapped = {f"{module}.div.mul_scale": "FLOAT", f"{module}.linear.weight": "W8A8_DYNAMIC"}
+    edit_json(quantized / DESCRIPTION_FILE, lambda description: description.update(wrapped))
+    refused(quantized, "unfused smoothing", "longcat-ascend quantize")
+
+
+def test_a_description_under_its_older_name_is_refused_with_the_new_one(quantized):
+    older = (quantized / DESCRIPTION_FILE).rename(quantized / "quant_model_description_w8a8_dynamic.json")
+    for read in (Checkpoint.open, WeightFormat.of_folder):
+        with pytest.raises(UserError, match=f"{older.name}.*Rename it to {DESCRIPTION_FILE}"):
+            read(quantized)
+    shutil.copy(older, quantized / DESCRIPTION_FILE)
+    assert Checkpoint.open(quantized).weight_format == W8A8
+    (quantized / DESCRIPTION_FILE).unlink()
+    edit_json(older, lambda description: description.update({EXPERT: "W8A16"}))
+    refused(quantized, older.name, "as W8A16")
+
+
+def test_an_unfinished_folder_is_refused_even_with_a_given_config(quantized):
+    config = LongcatConfig.read(quantized)
+    (quantized / UNFINISHED_FILE).touch()
+    with pytest.raises(UserError, match="unfinished"):
+        Checkpoint.open(quantized, config=config)
+
+
+@pytest.mark.parametrize("modules", ["experts.*.up_proj", "layers.1.mlps.0.down_proj"])
+@pytest.mark.parametrize("suffix", ["offset", "zero_point"])
+def test_asymmetric_weights_are_refused_on_opening(quantized, modules, suffix):
+    for name, tensor in all_tensors(quantized).items():
+        if fnmatch(name, f"*.{modules}.weight_scale"):
+            put_tensor(quantized, name.replace("scale", suffix), torch.ones_like(tensor))
+    refused(quantized, "asymmetric", suffix)
+
+
+def test_one_asymmetric_expert_is_refused_when_it_is_read(quantized):
     put_tensor(quantized, f"{EXPERT}_offset", torch.ones(32, 1))
     with pytest.raises(UserError, match="asymmetric"):
         Checkpoint.open(quantized).tensor(f"{EXPERT}_scale")

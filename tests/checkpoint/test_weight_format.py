@@ -98,6 +98,7 @@ def test_a_config_alone_gives_the_format(tmp_path):
         ("FP8_DYNAMIC", {}, "FP8"),
         ("W8A8", {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
         ("W8A8", {"format": "dense"}, "dense"),
+        ("W8A8", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         ("W8A8", {"ignore": ["re:("]}, "cannot be read"),
         ("W8A8", {"quant_method": "gptq"}, "gptq"),
     ],
@@ -105,6 +106,13 @@ def test_a_config_alone_gives_the_format(tmp_path):
 def test_another_scheme_is_refused_by_name(key, preset, changes, name):
     with pytest.raises(UserError, match=f"{key} describes .*{name}.*longcat-ascend quantize"):
         LongcatConfig.from_dict(PUBLISHED | {key: settings_for(preset, **changes)})
+
+
+def test_sparse_weights_that_are_stored_densely_are_read(tmp_path):
+    sparsity = {"format": "dense", "sparsity_structure": "unstructured", "targets": ["Linear"]}
+    raw = PUBLISHED | {"quantization_config": settings_for("W8A8", sparsity_config=sparsity)}
+    (tmp_path / "config.json").write_text(json.dumps(raw))
+    assert WeightFormat.of_folder(tmp_path) == W8A8
 
 
 def test_static_activations_are_refused_by_name():
