@@ -13,7 +13,7 @@ from longcat_ascend.checkpoint.reader import BrokenCheckpoint
 from longcat_ascend.cli import COULD_NOT_RUN
 from longcat_ascend.host.cores import use_all_cores
 from longcat_ascend.quantize import quantize
-from longcat_ascend.quantize.damage import MOST_KL, MOST_PERPLEXITY_RATIO
+from longcat_ascend.quantize.damage import LEAST_INDEXER_AGREEMENT, MOST_KL, MOST_PERPLEXITY_RATIO
 from longcat_ascend.quantize.recipe import ATTENTION_CHOICES
 
 
@@ -57,13 +57,14 @@ def _summary(report: dict[str, Any], folder: Path) -> str:
         f"Groups of modules kept in bfloat16: {len(report['bfloat16'])}. "
         f"In int8 though above tolerance: {len(report['int8_above_tolerance'])}.",
         f"Damage on {damage['tokens']:,} other tokens ({damage['text']}): KL divergence {damage['kl']}, "
-        f"top-1 agreement {damage['top1_agreement']:.1%}, "
+        f"top-1 agreement {damage['top1_agreement']:.1%}, indexer agreement {damage['indexer_agreement']:.1%}, "
         f"perplexity {damage['perplexity']} against the original's {damage['original_perplexity']}.",
     ]
     if not report["broken"]:
         return "\n".join([*lines, f"Next: vllm serve {shlex.quote(str(folder))}"])
     verdict = (
-        f"The model is BROKEN: the limits are a KL divergence of {MOST_KL} and {MOST_PERPLEXITY_RATIO} times the "
-        "perplexity. Quantise into a new folder, with --attention bfloat16 and with --calibration-text of your own."
+        f"The model is BROKEN: the limits are a KL divergence of {MOST_KL}, {MOST_PERPLEXITY_RATIO} times the "
+        f"perplexity and an indexer agreement of {LEAST_INDEXER_AGREEMENT:.0%}. "
+        "Quantise into a new folder, with --attention bfloat16 and with --calibration-text of your own."
     )
     return "\n".join([*lines, verdict])

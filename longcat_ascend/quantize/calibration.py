@@ -1,5 +1,6 @@
 """Runs the reference a layer at a time, smooths each activation, and measures what int8 would then cost."""
 
+import random
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -24,6 +25,7 @@ from longcat_ascend.reference.weights import Weights
 
 _SAMPLED_ROWS = 256  # of the weights that read one activation
 _EXPERT_ROWS = 64
+_PEAKED_ROWS = 8
 _COMMON_TOKENS = 64  # shown to every expert, since some are chosen by no token
 
 
@@ -53,9 +55,14 @@ class WatchedWeights(Weights):
         return super().linear(module, x)
 
     def sample(self, modules: list[str], count: int) -> Tensor:
-        """About `count` rows, spread evenly over the modules' weights."""
-        weights = (self.checkpoint.tensor(f"{module}.weight") for module in modules)
-        return torch.cat([_spread(weight, max(count // len(modules), 1)).float() for weight in weights])
+        """About `count` rows, as many from each module's weight."""
+        each = max(count // len(modules), 1)
+        return torch.cat([_draw(self.checkpoint.tensor(f"{m}.weight"), each, seed=m).float() for m in modules])
+
+    def sample_with_peaks(self, modules: list[str]) -> Tensor:
+        """To choose a scale by: a sample, and the rows with the largest outliers, which it may well have missed."""
+        peaked = torch.cat([_most_peaked(self.checkpoint.tensor(f"{m}.weight"), 1).float() for m in modules])
+        return torch.cat([self.sample(modules, _SAMPLED_ROWS), _most_peaked(peaked, _PEAKED_ROWS)])
 
 
 class Calibrator:
@@ -96,7 +103,7 @@ class Calibrator:
         dense = [reader for reader in readers if _owner(reader) not in routed]
         if dense:
             x = weights.inputs[dense[0]]
-            rows = [weights.sample(modules, _SAMPLED_ROWS) for modules in (dense, experts) if modules]
+            rows = [weights.sample_with_peaks(modules) for modules in (dense, experts) if modules]
             scale = choose_scale(x, torch.cat(rows))
             for reader in dense:
                 errors[group_of(reader)].append(linear_errors(x, weights.sample([reader], _SAMPLED_ROWS), scale))
@@ -108,9 +115,8 @@ class Calibrator:
         expert, moe = self._block(_owner(down)), down.partition(".experts.")[0]
         assert isinstance(expert, Mlp)
         x = expert.inner(weights.inputs[f"{moe}.router.classifier"][routed[expert.path]])
-        weight = weights.sample([down], _SAMPLED_ROWS)
-        scale = choose_scale(x, weight)
-        errors[group_of(down)].append(linear_errors(x, weight, scale))
+        scale = choose_scale(x, weights.sample_with_peaks([down]))
+        errors[group_of(down)].append(linear_errors(x, weights.sample([down], _SAMPLED_ROWS), scale))
         return scale
 
     def _routed_tokens(self, stage: str) -> dict[str, Tensor]:
@@ -120,7 +126,7 @@ class Calibrator:
         moe = self._block(f"{stage}.mlp")
         assert isinstance(moe, Moe)
         chosen = moe.router(self.weights.inputs[f"{moe.path}.router.classifier"]).experts
-        common = _spread(torch.arange(len(chosen)), _COMMON_TOKENS)
+        common = _draw(torch.arange(len(chosen)), _COMMON_TOKENS, seed=stage)
         return {
             f"{moe.path}.experts.{number}": torch.cat([torch.where(chosen == number)[0], common]).unique()
             for number in range(len(moe.experts))
@@ -148,5 +154,11 @@ def _owner(module: str) -> str:
     return module.rpartition(".")[0]
 
 
-def _spread(rows: Tensor, count: int) -> Tensor:
-    return rows[:: max(len(rows) // count, 1)]
+def _most_peaked(rows: Tensor, count: int) -> Tensor:
+    sizes = rows.abs()
+    return rows[(sizes.amax(dim=1) / sizes.mean(dim=1)).nan_to_num().topk(min(count, len(rows))).indices]
+
+
+def _draw(rows: Tensor, count: int, seed: str) -> Tensor:
+    """At random, since a stride would miss every pattern that it is out of step with."""
+    return rows[sorted(random.Random(seed).sample(range(len(rows)), min(count, len(rows))))]

@@ -77,9 +77,11 @@ def claim(destination: Path, job: str) -> Iterator[Journal]:
 
 
 def stamp_of(*inputs: object) -> str:
-    """Of plain values, as JSON. A file counts by its name, its size and the time of its last change."""
+    """Of plain values, as JSON, and of files, which are not read."""
 
-    def described(path: Path) -> tuple[str, int, int]:
-        return path.name, path.stat().st_size, path.stat().st_mtime_ns
+    def described(path: Path) -> tuple[str | int, ...]:
+        # Two models' shards can share a name, a size and an mtime. No copying tool can set the inode or the ctime.
+        stat = path.stat()
+        return path.name, stat.st_size, stat.st_mtime_ns, stat.st_ino, stat.st_ctime_ns
 
     return hashlib.sha256(json.dumps(inputs, sort_keys=True, default=described).encode()).hexdigest()

@@ -1,6 +1,5 @@
 """The tokens that `quantize` calibrates on, and the other tokens on which it measures the damage."""
 
-import math
 import random
 from pathlib import Path
 from typing import NamedTuple
@@ -31,7 +30,7 @@ def calibration_sample(checkpoint: Checkpoint, text_file: Path | None = None) ->
     if not text_file:
         sample = _built_in(config, tokenizer, "calibration")
     elif tokenizer:
-        sample = Sample(text_file.name, _prompts(config, [tokenizer.encode(_read_text(text_file)).ids], MOST_TOKENS))
+        sample = Sample(text_file.name, _prompts(config, [_read_tokens(text_file, tokenizer)], MOST_TOKENS))
     else:
         raise UserError(f"{checkpoint.folder} has no tokenizer.json to read {text_file} with. Add it, or give no text.")
     # The largest activations that are reported for this model came from one token, repeated.
@@ -61,10 +60,11 @@ def _prompts(config: LongcatConfig, documents: list[list[int]], count: int) -> l
     pieces = [tokens[start : start + length] for tokens in documents for start in range(0, len(tokens), length)]
     if sum(map(len, pieces)) <= count:
         return pieces
-    return pieces[:: math.ceil(len(pieces) / (count // length))]
+    kept = count // length
+    return [pieces[number * len(pieces) // kept] for number in range(kept)]
 
 
-def _read_text(path: Path) -> str:
+def _read_tokens(path: Path, tokenizer: Tokenizer) -> list[int]:
     if path.stat().st_size > _MOST_BYTES:
         raise UserError(f"{path} is over {_MOST_BYTES >> 20} MiB. Give a part: only {MOST_TOKENS:,} tokens are used.")
     try:
@@ -73,6 +73,7 @@ def _read_text(path: Path) -> str:
         raise UserError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from error
     if "\0" in text:
         raise UserError(f"{path} holds NUL bytes, as UTF-16 does. Save it as UTF-8.")
-    if len(text) < _FEWEST_TOKENS:
-        raise UserError(f"{path} has {len(text)} characters, too few to calibrate on. Give a few pages of text.")
-    return text
+    tokens: list[int] = tokenizer.encode(text).ids
+    if len(tokens) < _FEWEST_TOKENS:
+        raise UserError(f"{path} has {len(tokens)} tokens, too few to calibrate on. Give at least {_FEWEST_TOKENS}.")
+    return tokens

@@ -80,9 +80,15 @@ def choose_scale(x: Tensor, weight: Tensor) -> Tensor:
     scales = [torch.ones_like(typical), *(scale for scale in scales if (scale != 1).any())]
     if len(scales) == 1:
         return scales[0]
-    errors = torch.tensor([overall(linear_errors(x, weight, scale)) for scale in scales])
+    errors = torch.tensor([_error_in_all_rows(x, weight, scale) for scale in scales])
     errors[0] *= _WORTHWHILE
     return scales[int(errors.nan_to_num(torch.inf).argmin())]
+
+
+def _error_in_all_rows(x: Tensor, weight: Tensor, scale: Tensor) -> float:
+    """For rows of equal size. Unlike `linear_errors`, it sees a few ruined rows among many."""
+    exact = x @ weight.T
+    return overall((int8_linear(x, weight, scale) - exact).norm(dim=1) / _percentile(exact).clamp(min=_TINY))
 
 
 def _relative(sizes: Tensor) -> Tensor:
@@ -100,9 +106,11 @@ def linear_errors(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
 
 def token_errors(found: Tensor, exact: Tensor) -> Tensor:
     """Each token's relative error. It compares 90th percentiles, since a few huge lanes would hide the rest."""
-    rank = math.ceil(0.9 * exact.shape[1])
-    error, size = (lanes.abs().kthvalue(rank, dim=1).values for lanes in (found - exact, exact))
-    return error / size.clamp(min=_TINY)
+    return _percentile(found - exact) / _percentile(exact).clamp(min=_TINY)
+
+
+def _percentile(lanes: Tensor) -> Tensor:
+    return lanes.abs().kthvalue(math.ceil(0.9 * lanes.shape[1]), dim=1).values
 
 
 def overall(errors: Tensor) -> float:

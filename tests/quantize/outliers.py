@@ -55,6 +55,19 @@ def weight_columns(tensors, config):
     move(tensors, ["up_proj"], ["down_proj"], factor=1 / 64)
 
 
+def odd_expert_rows(tensors, config, step=2):
+    """A quiet lane whose column is large, but only in rows that a regular sample would skip."""
+    for name, tensor in tensors.items():
+        if ".experts." in name and "gate_proj" in name:
+            tensor[1::step, 9] = 100 * tensor.abs().max()
+    for gain in having(tensors, "post_attention_layernorm"):
+        gain[9] /= 400
+
+
+def few_expert_rows(tensors, config):
+    odd_expert_rows(tensors, config, step=64)
+
+
 def gate_rows(tensors, config):
     """Lanes that are huge for some tokens and shut for the others."""
     move(tensors, ["gate_proj"], ["down_proj"], factor=256)
@@ -82,5 +95,6 @@ def sharp_attention(tensors, config):
 
 
 KINDS = [
-    attention_norms, mlp_norms, up_rows, value_rows, weight_columns, gate_rows, rare_tokens, cancelling_lanes,
+    attention_norms, mlp_norms, up_rows, value_rows, weight_columns, odd_expert_rows, few_expert_rows, gate_rows,
+    rare_tokens, cancelling_lanes,
 ]  # fmt: skip

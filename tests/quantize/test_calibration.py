@@ -152,7 +152,27 @@ def test_a_broken_model_exits_with_1_and_is_not_served(clean, tmp_path, capsys):
     assert report == json.loads((tmp_path / "w8a8" / REPORT_FILE).read_text())
     damage = report["damage"]
     assert 0 < damage["kl"] < 0.01 and 0.8 < damage["top1_agreement"] < 1
+    assert 0.9 < damage["indexer_agreement"] < 1
     assert damage["perplexity"] == pytest.approx(damage["original_perplexity"], rel=0.02)
+
+
+@pytest.mark.parametrize("factor", [-1, 0])
+def test_one_ruined_indexer_breaks_the_model_though_no_prompt_is_long(clean, tmp_path, monkeypatch, factor):
+    def ruin(self, name, piece, rows):
+        return convert(self, name, piece * factor if "layers.1.self_attn.0.indexer.wq_b" in name else piece, rows)
+
+    convert = Int8Recipe.convert
+    monkeypatch.setattr(Int8Recipe, "convert", ruin)
+    assert main(["quantize", str(clean("quick")[0]), str(tmp_path / "w8a8")]) == 1
+    damage = json.loads((tmp_path / "w8a8" / REPORT_FILE).read_text())["damage"]
+    assert damage["kl"] < 0.01 and damage["indexer_agreement"] < 0.2
+
+
+def test_tied_index_scores_are_no_damage(tmp_path):
+    source = write_random(tmp_path / "source", "tiny", num_layers=1)
+    put_tensor(source, "model.layers.0.self_attn.0.indexer.weights_proj.weight", torch.zeros(16, 96))
+    report = json.loads((quantize(source, tmp_path / "w8a8").folder / REPORT_FILE).read_text())
+    assert report["damage"]["indexer_agreement"] == 1
 
 
 @pytest.fixture
@@ -180,8 +200,36 @@ def test_the_users_text_is_used_however_it_was_saved(with_tokenizer, tmp_path):
     assert samples[0] == samples[1] != calibration_sample(with_tokenizer)
     assert main(["quantize", str(with_tokenizer.folder), str(tmp_path / "w8a8"), "--calibration-text", str(path)]) == 0
     assert json.loads((tmp_path / "w8a8" / REPORT_FILE).read_text())["calibration"]["text"] == "mine.txt"
-    path.write_text(text * 100, "utf-8")
-    assert MOST_TOKENS / 2 < calibration_sample(with_tokenizer, path).size <= MOST_TOKENS + 513
+
+
+@pytest.mark.parametrize("times", [1.01, 2.1, 4.6])
+def test_a_long_text_fills_the_sample_from_all_through_it(with_tokenizer, tmp_path, times):
+    (tmp_path / "mine.txt").write_text("".join(letter * int(times * MOST_TOKENS / 8) for letter in "abcdefgh"))
+    *prompts, _ = calibration_sample(with_tokenizer, tmp_path / "mine.txt").prompts
+    assert sum(map(len, prompts)) == MOST_TOKENS
+    assert len({prompt[-1] for prompt in prompts}) == 8
+
+
+def test_truncation_and_padding_that_the_tokenizer_stores_are_ignored(with_tokenizer, tmp_path):
+    text, path = tmp_path / "mine.txt", str(with_tokenizer.folder / "tokenizer.json")
+    text.write_text("Our own words. " * 50)
+    expected, tokenizer = calibration_sample(with_tokenizer, text), Tokenizer.from_file(path)
+    tokenizer.enable_truncation(300)
+    tokenizer.enable_padding(length=2000)
+    tokenizer.save(path)
+    assert calibration_sample(with_tokenizer, text) == expected
+
+
+def test_a_texts_length_is_counted_in_tokens(with_tokenizer, tmp_path):
+    text, path = tmp_path / "mine.txt", str(with_tokenizer.folder / "tokenizer.json")
+    text.write_text("字" * 100, "utf-8")
+    assert calibration_sample(with_tokenizer, text).size > 300
+    tokenizer = Tokenizer.from_file(path)
+    tokenizer.add_tokens(["word"])
+    tokenizer.save(path)
+    text.write_text("word" * 100)
+    with pytest.raises(UserError, match="tokens, too few"):
+        calibration_sample(with_tokenizer, text)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,10 @@
 import itertools
 import os
+import re
 import shutil
+import signal
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +16,8 @@ from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.checkpoint.synthetic import write_random
 from longcat_ascend.cli import main
 from longcat_ascend.errors import UserError
-from longcat_ascend.quantize import quantize, writing
+from longcat_ascend.files import PARTIAL_FILES
+from longcat_ascend.quantize import convert, quantize, writing
 from longcat_ascend.quantize.calibration import Calibrator
 from longcat_ascend.quantize.destination import claim
 from longcat_ascend.reference import load
@@ -94,6 +99,32 @@ def test_an_interrupted_run_is_refused_and_then_resumed(source, out, tmp_path, m
     assert contents(out) == uninterrupted
 
 
+def test_what_a_killed_run_was_writing_is_removed(source, out, tmp_path):
+    kill = "import os; os.replace = lambda *_: os.kill(os.getpid(), 9)"
+    script = f"from longcat_ascend.quantize import quantize; {kill}; quantize({str(source)!r}, {str(out)!r})"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == -signal.SIGKILL
+    (partial,) = out.rglob(PARTIAL_FILES)
+    shutil.copy(partial, out / ".model-00001-of-00003.safetensors.1.partial")  # as a later kill leaves it
+    assert contents(quantize(source, out).folder) == contents(quantize(source, tmp_path / "uninterrupted").folder)
+
+
+def test_the_command_takes_all_cores_before_it_starts(source, out, monkeypatch):
+    had_started = []
+    monkeypatch.setattr("longcat_ascend.cli.quantize.use_all_cores", lambda: had_started.append(out.exists()))
+    assert main(["quantize", str(source), str(out)]) == 0
+    assert had_started == [False]
+
+
+def test_progress_goes_to_stderr_and_reaches_its_end_after_a_resume(source, out, capsys):
+    interrupt(source, out, at_sync=4)
+    capsys.readouterr()
+    assert main(["quantize", str(source), str(out)]) == 0
+    printed = capsys.readouterr()
+    for step in ("calibrate", "write"):
+        assert re.findall(rf"{step}: +(\d+)%", printed.err)[-1] == "100"
+        assert f"{step}:" not in printed.out
+
+
 def test_a_run_resumed_with_other_options_follows_them(source, out, tmp_path):
     interrupt(source, out, at_sync=6)
     folders = [quantize(source, folder, attention="bfloat16").folder for folder in (out, tmp_path / "uninterrupted")]
@@ -120,6 +151,24 @@ def test_does_not_resume_from_another_model(source, out, tmp_path):
     interrupt(source, out, at_sync=2)
     with pytest.raises(UserError, match="another model"):
         quantize(write_random(tmp_path / "other", "tiny", num_layers=1, n_routed_experts=5), out)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_other_weights_with_the_same_names_sizes_and_times_are_not_mixed_in(source, out, tmp_path, in_place):
+    other = shutil.copytree(source, tmp_path / "other")
+    write_random(other, "tiny", seed=1, num_layers=1, n_routed_experts=4)
+    for shard in tmp_path.glob("*/*.safetensors"):
+        os.utime(shard, (1, 1))
+    interrupt(source, out, at_sync=5)
+    resumed = quantize(shutil.copytree(other, source, dirs_exist_ok=True) if in_place else other, out)
+    assert contents(resumed.folder) == contents(quantize(other, tmp_path / "uninterrupted").folder)
+
+
+def test_does_not_resume_another_releases_run(source, out, monkeypatch):
+    interrupt(source, out, at_sync=2)
+    monkeypatch.setattr(convert, "version", lambda _: "99.0")
+    with pytest.raises(UserError, match="another release"):
+        quantize(source, out)
 
 
 def test_two_runs_cannot_share_a_folder(source, out):
