@@ -75,23 +75,35 @@ def compare(runs: Runs, expected: Expected, topk: int, least_noise: float) -> li
     excess = {
         rows: quantiles.excess(found.errors[is_sparse == rows], noise[is_sparse == rows]) for rows in (False, True)
     }
-    where = "from the first positions on" if excess[False] > 1 else f"only from position {topk} on"
+    # Generated tokens have no reference, so they take the noise of the prompts' noisier part. So does a lone prompt.
+    noisier = max(noise[is_sparse], noise[~is_sparse], key=lambda part: float(part.median()))
+    by_prompt = [errors for errors in found.errors.split(lengths) if len(errors) >= NEW_TOKENS]
+    worst = max(*excess.values(), quantiles.excess_of_requests(by_prompt, noisier))
+    where = f"only from position {topk} on" if excess[True] > 1 else "only in some prompts"
+    where = "from the first positions on" if excess[False] > 1 else where
     cause = f"{where}; if the weights are the right ones, `check --level blocks` names the block"
-    findings = [_finding("prefill against the reference", found, noise, max(excess.values()), cause, lengths)]
+    findings = [_finding("prefill against the reference", found, noise, worst, cause, lengths)]
 
-    # Generated tokens have no reference, so they take the noise of the prompts' noisier part.
-    noise = max(noise[is_sparse], noise[~is_sparse], key=lambda part: float(part.median()))
     comparisons = {"decode against prefill": [difference(*runs.against_prefill(answer, 1)) for answer in runs.main]}
     for name, answers in runs.variants.items():
         comparisons[name] = [_between(runs, *pair) for pair in zip(runs.main, answers, strict=True)]
     for name, by_request in comparisons.items():
         found = Difference(*map(torch.cat, zip(*by_request, strict=True)))
-        worst = quantiles.excess_of_requests([request.errors for request in by_request], noise)
+        worst = quantiles.excess_of_requests([request.errors for request in by_request], noisier)
         cause = "the same tokens get other logprobs; `check --level blocks` may name the block"
+        shortfall = quantiles.excess(_largest_shortfall(runs.variants.get(name, runs.main)), noisier)
+        if shortfall > max(worst, 1):
+            worst, cause = shortfall, "a token was chosen that the engine's own logprobs do not rank first"
         if counts := runs.dead_switches.get(name):
             worst, cause = torch.inf, f"the switch took no effect, so this proves nothing: there were {counts}"
-        findings.append(_finding(name, found, noise, worst, cause))
+        findings.append(_finding(name, found, noisier, worst, cause))
     return findings
+
+
+def _largest_shortfall(answers: list[Answer]) -> Tensor:
+    """How far a chosen token's logprob lies below the best one. Greedy sampling leaves no gap, with drafts too."""
+    logprobs = Scores.joined(answer.generated for answer in answers).logprobs
+    return (logprobs[:, 1] - logprobs[:, 0]).amax(dim=0, keepdim=True)
 
 
 def _between(runs: Runs, one: Answer, other: Answer) -> Difference:

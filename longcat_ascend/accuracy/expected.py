@@ -69,6 +69,8 @@ class ReferencePass:
             yield
         pairs = zip(self._models, hidden, strict=True)
         self.result = Expected(*(Scores.computed(model.lm_head, model.norm(x), following) for model, x in pairs))
+        if not self.result.exact.logprobs.isfinite().all():
+            raise UserError("The CPU reference gives NaN, so the checkpoint's weights are damaged. Download it again.")
         yield
 
 

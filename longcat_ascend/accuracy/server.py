@@ -37,6 +37,7 @@ class ServerClient:
             "prompt": prompts,
             "max_tokens": count,
             "temperature": 0,
+            "repetition_penalty": 1,  # a checkpoint's own default would change the greedy choice
             "ignore_eos": True,
             "logprobs": TOP,
             "prompt_logprobs": TOP if score_prompts else None,

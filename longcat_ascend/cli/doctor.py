@@ -5,6 +5,7 @@ import dataclasses
 import json
 
 from longcat_ascend.doctor import examine
+from longcat_ascend.errors import UserError
 from longcat_ascend.spec.flags import add_engine_flags, check_range
 
 
@@ -16,6 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.checkpoint == "":
+        raise UserError("The CHECKPOINT is empty. Give a folder, or leave it out.")
     check_range("--devices", arguments.devices)
     diagnoses = examine(arguments.checkpoint, arguments.devices, arguments)
     failures = sum(diagnosis.status == "failed" for diagnosis in diagnoses)

@@ -39,6 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.checkpoint == "":
+        raise UserError("The CHECKPOINT is empty. Give a folder, or leave it out.")
     engine = replace(EngineSpec(draft_tokens=LongcatConfig.mtp_steps), **given_settings(arguments))
     most_requests = engine.chunk // 2 // (1 + engine.draft_tokens)  # prompts need room in a step too
     check_range("--batch", arguments.batch, min(_LARGEST.batch, most_requests))

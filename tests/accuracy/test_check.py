@@ -30,13 +30,15 @@ KEY = "a-key"
 
 
 @contextlib.contextmanager
-def serving(folder, context=4096, decode_bias=0.0):
+def serving(folder, context=4096, decode_bias=0.0, stuck_on=None, wrong_prompt=()):
     model = load(folder, torch.bfloat16)
 
     def choice(index, prompt, request):
-        new = model.generate(prompt, request["max_tokens"])
+        new = [stuck_on] * request["max_tokens"] if stuck_on else model.generate(prompt, request["max_tokens"])
         logits = model.logits(prompt + new).float()
         logits[len(prompt) :, ::2] += decode_bias
+        if wrong_prompt and prompt[: len(wrong_prompt)] == wrong_prompt:
+            logits[: len(wrong_prompt) - 1, ::2] += 3
         rows = [
             {token: float(row[token]) for token in (following, *row.topk(request["logprobs"]).indices.tolist())}
             for row, following in zip(logits.log_softmax(-1), (prompt + new)[1:], strict=False)
@@ -135,6 +137,35 @@ def test_a_server_that_is_wrong_only_in_decode_fails(check, tiny):
         status, verdict = check(tiny, "--url", url)
     assert status == 1
     assert "decode against prefill: DIFFERS" in verdict
+
+
+def test_a_server_with_right_logprobs_that_chooses_wrong_tokens_fails(check, tiny):
+    with serving(tiny, stuck_on=7) as url:
+        status, verdict = check(tiny, "--url", url)
+    assert (status, "do not rank first" in verdict) == (1, True)
+
+
+def test_one_wrong_prompt_cannot_hide_among_the_others(check, tiny, tmp_path):
+    prompts = [list(range(first, first + 14)) for first in range(3, 400, 20)]
+    (tmp_path / "mine.json").write_text(json.dumps(prompts))
+    with serving(tiny, wrong_prompt=prompts[0]) as url:
+        status, verdict = check(tiny, "--url", url, "--prompts", tmp_path / "mine.json")
+    assert (status, "only in some prompts" in verdict) == (1, True)
+
+
+def test_damaged_weights_are_neither_saved_as_a_reference_nor_blamed_on_the_server(check, tiny, tmp_path):
+    damaged = altered(tiny, tmp_path / "damaged", "model.norm.weight", lambda gain: gain * torch.nan)
+    with serving(tiny) as url:
+        for words in (["--save-reference", tmp_path / "saved"], ["--url", url, "--html", tmp_path / "page"]):
+            status, error = check(damaged, *words)
+            assert (status, "weights are damaged" in error) == (2, True)
+    assert not (tmp_path / "saved").exists()
+
+
+@pytest.mark.parametrize("command", ["check", "doctor", "report"])
+def test_an_unset_variable_is_not_taken_for_no_checkpoint(command, capsys):
+    assert main([command, ""]) == 2
+    assert "CHECKPOINT is empty" in capsys.readouterr().err
 
 
 def test_a_server_that_cannot_be_checked_says_why(check, tiny, monkeypatch):
