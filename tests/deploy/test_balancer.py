@@ -153,6 +153,23 @@ def list_pods(folder, *addresses):
     (folder / "bin/new").replace(folder / "bin/getent")
 
 
+def test_no_request_is_lost_while_one_replica_of_many_is_left(tmp_path):
+    with contextlib.ExitStack() as stack:
+        *stopping, left = [stack.enter_context(stand_in()) for _ in range(8)]
+        front = stack.enter_context(balancer(tmp_path, LONGCAT_REPLICAS=addresses(*stopping, left)))
+        front.wait_until_healthy(60)
+        for replica in stopping:
+            replica.status = 503
+        assert {place_of(front.url, "completions", {}).split()[0] for _ in range(8)} == {left.url}
+
+
+def test_a_byte_order_mark_changes_nothing(plain, apart):
+    body = json.dumps({"messages": [{"role": "user", "content": "Hello."}]})
+    bodies = [body.encode(), *[body.encode("utf-8-sig")] * 8]
+    assert len({place_of(plain.url, "chat/completions", each) for each in bodies}) == 1
+    assert send(apart.url, "chat/completions", bodies[-1]).ok
+
+
 def test_it_avoids_a_draining_replica_and_follows_the_list_as_it_changes(tmp_path):
     def used():
         return {place_of(front.url, "completions", {}).split()[0] for _ in range(24)}

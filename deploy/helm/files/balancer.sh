@@ -35,6 +35,7 @@ follow_replicas() {
 # these patterns step over whole values: neither the order of keys nor a lookalike deeper in the body can mislead them.
 conversation_maps() {
     string='"(?:[^"\x5c]++|\x5c.)*+"' # \x5c is a backslash
+    start='(?:\xef\xbb\xbf)?\s*+' # a file saved on Windows may open with a byte-order mark
     grammar="(?(DEFINE)(?<json>$string|[[{](?:[^][{}\"]++|(?&json))*+[]}]|[-+.\w]++))"
     # From the start of an object to the value of one of its keys; from the start of a list to its first such item.
     field() { printf '%s' "\{\s*+(?:(?!\"(?:$1)\")$string\s*+:\s*+(?&json)\s*+,\s*+)*+\"(?:$1)\"\s*+:\s*+"; }
@@ -51,13 +52,13 @@ conversation_maps() {
         default \$http_x_session_id;
     }
     map \$request_body \$named_in_body {
-        '~^\s*+$(field session_id)(?!"")(?<found>$string)$grammar' \$found;
-        '~^\s*+$(field prompt_cache_key)(?!"")(?<found>$string)$grammar' \$found;
+        '~^$start$(field session_id)(?!"")(?<found>$string)$grammar' \$found;
+        '~^$start$(field prompt_cache_key)(?!"")(?<found>$string)$grammar' \$found;
         default \$first_text\$last_text;
     }
     # What the user said first, which every turn repeats: a string, or a list of parts.
     map \$request_body \$opening {
-        '~^\s*+$(field 'messages|input')(?:$(item "$user")$(field content))?+(?<found>(?&json))$grammar' \$found;
+        '~^$start$(field 'messages|input')(?:$(item "$user")$(field content))?+(?<found>(?&json))$grammar' \$found;
     }
     map \$opening \$first_text {
         '~^"' \$opening;
@@ -100,7 +101,7 @@ router_maps() {
     map \$request_method\$request_body \$body_is_clean {
         '~*"$forbidden"\s*+:' "";
         '~\x00' "";
-        '~^(POST\s*+\{|GET\$)' yes;
+        '~^(POST(?:\xef\xbb\xbf)?\s*+\{|GET\$)' yes;
     }
 EOF
 }
@@ -188,7 +189,6 @@ http {
         proxy_read_timeout 1h;
         # Try another replica if this one is down or draining, as long as the client has been sent nothing.
         proxy_next_upstream error timeout http_503 ${RESEND-non_idempotent};
-        proxy_next_upstream_tries 3;
         location = /health { proxy_pass http://replicas; }
         location / { return 404; }
 $routes
