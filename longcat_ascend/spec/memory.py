@@ -118,7 +118,8 @@ class MemoryBudget:
         # An int8 cache's op takes a joined copy of the query. Otherwise, the narrow forms of both count.
         beside = own * (query if engine.int8_kv_cache else config.qk_nope_head_dim + config.v_head_dim)
         if engine.decode_context_parallel_size > 1:
-            pages = min(FETCHED_FOR_A_TOKEN * engine.chunk, engine.max_num_seqs * self._max_model_len) * self._kv_row
+            held = engine.max_num_seqs * self._in_whole_blocks(self._max_model_len)
+            pages = min(FETCHED_FOR_A_TOKEN * engine.chunk, held) * self._kv_row
             parts = (3 * heads + 2 * own) * result  # of sent queries: as computed, sent, received and merged
             beside = max(pages, parts)
         return own * (query + result) + beside
@@ -180,8 +181,11 @@ class MemoryBudget:
 
     def requests_at_once(self, context: int) -> int:
         """In the whole engine, if each holds `context` tokens."""
-        held = math.ceil(context / self.block_tokens()) * self.block_tokens()
-        return min(self.cache_tokens() // held, self.engine.max_num_seqs) * self.engine.data_parallel_size
+        requests = self.cache_tokens() // self._in_whole_blocks(context)
+        return min(requests, self.engine.max_num_seqs) * self.engine.data_parallel_size
+
+    def _in_whole_blocks(self, tokens: int) -> int:
+        return math.ceil(tokens / self.block_tokens()) * self.block_tokens()
 
     def host_memory(self, nodes: int = 1, replicas: int = 1) -> dict[str, int]:
         """Bytes on each of the engine's `nodes`, or on one with `replicas` engines, beside the processes themselves."""

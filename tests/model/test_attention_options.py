@@ -109,6 +109,7 @@ def test_prefills_fetch_their_pages_while_that_is_cheaper_and_there_is_room():
     from longcat_ascend.model.attention.sharded_spread import count_fetching
 
     decode, short_turn, chunk = Size(4, 131_072), Size(100, 131_072), Size(4000, 500_000)
-    assert count_fetching([decode, short_turn, Size(100, 2000), chunk], room=786_432) == 2
-    assert count_fetching([decode, chunk, chunk], room=786_432) == 1
-    assert count_fetching([chunk], room=262_144) == 0
+    assert count_fetching([decode, short_turn, Size(100, 2000), chunk], room=786_432, block=1024) == 2
+    assert count_fetching([decode, chunk, chunk], room=786_432, block=1024) == 1
+    assert count_fetching([chunk], room=262_144, block=1024) == 0
+    assert count_fetching([*[Size(1, 20)] * 255, Size(4000, 780_000)], room=786_432, block=1024) == 1 + 6

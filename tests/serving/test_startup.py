@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -70,6 +71,17 @@ def test_choosing_one_kind_of_graph_sizes_keeps_the_other_kinds_defaults(small, 
     graphs = configure(small, max_num_seqs=12, max_num_batched_tokens=300, compilation_config=chosen).compilation_config
     assert graphs.decode_cudagraph_capture_request_sizes == decodes
     assert graphs.prefill_cudagraph_capture_token_sizes == prefills
+
+
+@pytest.mark.parametrize(("tokens", "is_known"), [(512, False), (513, True)])
+def test_a_step_past_the_prefill_graphs_knows_its_sizes_however_large_the_decode_graphs(small, tokens, is_known):
+    from longcat_ascend.model.attention.paged_cache import BatchBuilder
+
+    builder = BatchBuilder(None, [], configure(small, max_num_seqs=256, **mtp()), "cpu")
+    ends = torch.tensor([0, tokens])
+    step = Mock(num_actual_tokens=tokens, num_reqs=1, query_start_loc=ends, query_start_loc_cpu=ends)
+    step.seq_lens_cpu_upper_bound = ends[1:]
+    assert bool(builder.build(0, step).sizes) == is_known
 
 
 def test_mtp_with_data_parallel_captures_only_decode_steps(small):

@@ -62,11 +62,11 @@ class BatchBuilder(AttentionMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         graphs = vllm_config.compilation_config
         has_prefill_graphs = graphs.cudagraph_mode.has_piecewise_cudagraphs()
-        self.max_tokens_in_a_graph = graphs.max_cudagraph_capture_size if has_prefill_graphs else 0
+        self.largest_prefill_graph = graphs.max_prefill_cudagraph_capture_tokens if has_prefill_graphs else 0
         self.most_decoded = 1 + vllm_config.num_speculative_tokens
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> PagedBatch:
-        if common_attn_metadata.num_actual_tokens <= self.max_tokens_in_a_graph:  # vLLM captures prefills from here
+        if common_attn_metadata.num_actual_tokens <= self.largest_prefill_graph:  # vLLM captures prefills from here
             return self.build_for_cudagraph_capture(common_attn_metadata)
         count = common_attn_metadata.num_reqs
         starts = common_attn_metadata.query_start_loc_cpu[: count + 1].tolist()

@@ -44,7 +44,7 @@ class ByTokensAndPages(ByTokens):
 
     def __init__(self, batch: PagedBatch, tokens: TokenLayout, shard: CacheShard, reader_for: ReaderFor) -> None:
         super().__init__(batch, tokens)
-        fetching = count_fetching(batch.sizes, shard.most_fetched)
+        fetching = count_fetching(batch.sizes, shard.most_fetched, shard.block)
         senders = batch.of_requests(slice(len(batch.query_ends) - fetching))
         self.shard, self.local = shard, replace(senders, key_lengths=shard.lengths(senders.key_lengths))
         self.fetched = FetchedPages(batch, self.batch, fetching, shard, reader_for) if fetching else None
@@ -100,12 +100,13 @@ class FetchedPages:
         return self.reader.attend(cache, query, positions, pages)
 
 
-def count_fetching(sizes: Sequence[Size], room: int) -> int:
-    """How many of a batch's last requests are better off fetching their pages, and have room to."""
+def count_fetching(sizes: Sequence[Size], room: int, block: int) -> int:
+    """How many of a batch's last requests are better off fetching their pages, and have room for whole blocks."""
+    blocks = cdiv(room, block)
     for count, size in enumerate(reversed(sizes)):
-        if size.keys > min(room, size.queries * _FETCHED_FOR_A_QUERY):
+        blocks -= cdiv(size.keys, block)
+        if blocks < 0 or size.keys > size.queries * _FETCHED_FOR_A_QUERY:
             return count
-        room -= size.keys
     return len(sizes)
 
 

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import nn
-from vllm.utils.math_utils import cdiv
+from vllm.utils.math_utils import cdiv, round_up
 
 from longcat_ascend.maths.rope import angles
 from longcat_ascend.model.attention.paged_cache import PagedBatch, Size
@@ -99,7 +99,8 @@ class StepPlanner(nn.Module):
         """Takes as much memory as any real batch of `count` tokens, but reads no key and writes none."""
         requests, sharing = self.engine.max_num_seqs, self.engine.decode_context_parallel_size
         sent = count // sharing  # a whole run of queries is sent round, and the rest fetch all that they may
-        fetched = min(self.cache_shard.most_fetched, requests * self.longest) if self.cache_shard else 0
+        held = requests * round_up(self.longest, PAGE * sharing)
+        fetched = min(self.cache_shard.most_fetched, held) if self.cache_shard else 0
         sizes = [Size(sent, sys.maxsize), *[Size(0, 0)] * requests, Size(count - sent, fetched)]
 
         def filled(value: int, *shape: int) -> torch.Tensor:
