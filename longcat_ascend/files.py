@@ -1,4 +1,4 @@
-"""Two things that several packages ask of the file system and of virtual memory."""
+"""What several packages ask of the file system and of virtual memory."""
 
 import mmap
 import os
@@ -30,3 +30,9 @@ def write_whole(path: Path) -> Iterator[BinaryIO]:
 def private_map(size: int = 0, file: BinaryIO | None = None) -> mmap.mmap:
     """`size` zeros, or all of `file`. Only the pages that are touched take memory, and no write reaches the file."""
     return mmap.mmap(file.fileno() if file else -1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+
+
+def file_version(path: Path) -> tuple[int, ...]:
+    """Two models' shards can share a size and an mtime, but no tool can set the inode or the ctime."""
+    stat = path.stat()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

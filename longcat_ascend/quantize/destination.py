@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from longcat_ascend.checkpoint.files import UNFINISHED_FILE
 from longcat_ascend.errors import UserError
-from longcat_ascend.files import PARTIAL_FILES
+from longcat_ascend.files import PARTIAL_FILES, file_version
 
 _SPARE_BYTES = 32 << 20  # for the index and the description
 
@@ -78,10 +78,4 @@ def claim(destination: Path, job: str) -> Iterator[Journal]:
 
 def stamp_of(*inputs: object) -> str:
     """Of plain values, as JSON, and of files, which are not read."""
-
-    def described(path: Path) -> tuple[str | int, ...]:
-        # Two models' shards can share a name, a size and an mtime. No copying tool can set the inode or the ctime.
-        stat = path.stat()
-        return path.name, stat.st_size, stat.st_mtime_ns, stat.st_ino, stat.st_ctime_ns
-
-    return hashlib.sha256(json.dumps(inputs, sort_keys=True, default=described).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True, default=file_version).encode()).hexdigest()

@@ -15,6 +15,7 @@ from vllm_ascend.device.device_op import DeviceOperator
 
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.errors import UserError
+from longcat_ascend.files import file_version
 from longcat_ascend.host.risky_step import RiskyStep
 from longcat_ascend.host.shared_memory import shared_bytes, why_devices_cannot_map
 from longcat_ascend.model.load_context import LoadContext
@@ -52,9 +53,7 @@ def shared_tables(checkpoint: Checkpoint, model_dtype: torch.dtype) -> torch.Ten
     config = checkpoint.config
     stored = {name: checkpoint.stored[name] for name in map(table_name, range(config.ngram_tables))}
     dtype = model_dtype if any(tensor.spec.dtype == "F32" for tensor in stored.values()) else torch.bfloat16
-    files = [tensor.shard.stat() for tensor in stored.values()]
-    # Any write moves a file's ctime, which no tool can set back. Paths are left out, since mounts differ.
-    versions = [(file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files]
+    versions = [file_version(tensor.shard) for tensor in stored.values()]  # not paths, since mounts differ
     identity = repr((dtype, versions, [(tensor.spec, tensor.offset) for tensor in stored.values()]))
 
     def as_rows(memory: memoryview) -> torch.Tensor:

@@ -12,6 +12,7 @@ from vllm.config import KVTransferConfig, VllmConfig
 
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.errors import UserError
+from longcat_ascend.files import file_version
 from longcat_ascend.host.memory import available_bytes, needed_for
 from longcat_ascend.serving.kv_connectors.page_settings import page_settings
 from longcat_ascend.spec.chips import GIB
@@ -79,7 +80,7 @@ def _the_disk(tiers: Any) -> dict[str, Any]:
 def _own_folder(root: str, checkpoint: Checkpoint, engine: EngineSpec) -> str:
     """vLLM names its files by the checkpoint's path, so new weights at the same path would read the old ones' pages."""
     shards = sorted({tensor.shard for tensor in checkpoint.stored.values()})
-    identity = version("longcat-ascend"), page_settings(checkpoint, engine), [s.stat().st_mtime_ns for s in shards]
+    identity = version("longcat-ascend"), page_settings(checkpoint, engine), [*map(file_version, shards)]
     name = f"longcat-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
     folder = Path(root).expanduser().absolute()
     folder = folder if folder.name == name else folder / name  # vLLM may build its config again from ours
