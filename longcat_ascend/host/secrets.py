@@ -4,7 +4,7 @@ import json
 import os
 import re
 
-_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)S?(_|$)")
+_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)S?(?![A-Z])")
 
 
 def without_secrets(text: str) -> str:
@@ -13,7 +13,7 @@ def without_secrets(text: str) -> str:
     names = {form: name for name, value in secrets.items() if len(value) >= 6 for form in _forms(value)}
     for form in sorted(names, key=len, reverse=True):  # one secret may hold another
         text = text.replace(form, f"<{names[form]}>")
-    return re.sub(r"://[^/\s]+@", "://<credentials>@", text)
+    return re.sub(r"://([^/\s]+|[^/\s:]*:\S*?)@", "://<credentials>@", text)
 
 
 def _forms(value: str) -> tuple[str, ...]:
