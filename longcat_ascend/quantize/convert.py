@@ -25,7 +25,13 @@ from longcat_ascend.quantize.destination import Journal, check_destination, chec
 from longcat_ascend.quantize.recipe import ATTENTION_CHOICES, Int8Recipe, choose_format, suffers
 from longcat_ascend.quantize.samples import Sample, calibration_sample, held_out_sample
 from longcat_ascend.quantize.smoothing import MTP, stages
-from longcat_ascend.quantize.writing import bytes_to_write, copy_companions, finite_pieces, write_weights
+from longcat_ascend.quantize.writing import (
+    bytes_to_write,
+    copy_companions,
+    finite_pieces,
+    remove_earlier_companions,
+    write_weights,
+)
 
 _SAVED_STAGES = ".calibration"  # a folder in the destination, until the end
 
@@ -53,6 +59,7 @@ def quantize(
     shards = {name: tensor.shard.name for name, tensor in original.stored.items()}
     job = stamp_of(version("longcat-ascend"), read_json(original.folder / CONFIG_FILE), shards)
     with claim(destination, job) as journal:
+        remove_earlier_companions(destination, journal)
         found = _calibrate(original, sample, destination / _SAVED_STAGES, journal) if calibrate else Calibration()
         recipe = Int8Recipe(config, choose_format(config, found.errors, attention), found.scales)
         check_free_space(destination, bytes_to_write(original, recipe, destination))
@@ -61,7 +68,7 @@ def quantize(
         written = Checkpoint.open(destination, config=config, allow_unfinished=True)
         damage = measure_damage(original, written, held_out.prompts)
         write_json(destination / REPORT_FILE, _report(sample, found, recipe.weight_format, held_out, damage))
-        copy_companions(original.folder, destination)
+        copy_companions(original.folder, destination, journal)
         shutil.rmtree(destination / _SAVED_STAGES, ignore_errors=True)
     return Checkpoint.open(destination)
 

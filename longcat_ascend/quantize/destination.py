@@ -50,6 +50,9 @@ class Journal:
     def record(self, step: str, stamp: str) -> None:
         self._file.write(f"\n{step} {stamp}".encode())
 
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
 
 @contextmanager
 def claim(destination: Path, job: str) -> Iterator[Journal]:

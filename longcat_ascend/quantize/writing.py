@@ -1,5 +1,6 @@
 """Writes a W8A8 checkpoint in msModelSlim's layout, shard by shard and piece by piece."""
 
+import hashlib
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator
@@ -44,8 +45,21 @@ def write_weights(source: Checkpoint, recipe: Int8Recipe, destination: Path, jou
     write_json(destination / INDEX_FILE, index_of(list(plans.values())))
 
 
-def copy_companions(source: Path, destination: Path) -> None:
-    for path in (*_companions(source), source / CONFIG_FILE):  # the config last: nothing loads without it
+def remove_earlier_companions(destination: Path, journal: Journal) -> None:
+    """They may be another source's. A file that the user has added or edited is not in the journal, and stays."""
+    for path in _companions(destination):
+        if journal.has(*_copy_step(path, destination)):
+            path.unlink()
+            if path.parent != destination and not any(path.parent.iterdir()):
+                path.parent.rmdir()
+
+
+def copy_companions(source: Path, destination: Path, journal: Journal) -> None:
+    companions = _companions(source)
+    for path in companions:
+        journal.record(*_copy_step(path, source))
+    journal.sync()  # so that no copy outlives its record in a power cut
+    for path in (*companions, source / CONFIG_FILE):  # the config last: nothing loads without it
         copy = destination / path.relative_to(source)
         copy.parent.mkdir(exist_ok=True)
         with path.open("rb") as original, write_whole(copy) as file:
@@ -86,6 +100,12 @@ def _companions(folder: Path) -> list[Path]:
         and not path.name.startswith(".")
         and not _WEIGHT_SUFFIXES.intersection(path.suffixes)
     ]
+
+
+def _copy_step(path: Path, folder: Path) -> tuple[str, str]:
+    """The name is hashed too, since a step's name can hold no space."""
+    with path.open("rb") as file:
+        return stamp_of(str(path.relative_to(folder))), hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _write_shard(source: Checkpoint, recipe: Int8Recipe, plan: ShardPlan, destination: Path, progress: tqdm) -> None:

@@ -81,8 +81,8 @@ def test_the_reference_runs_the_result(source, out):
     assert 0 < error.median() < 0.05
 
 
-# The marker, 2 stages of calibration, 3 shards, the description, the index, the report, 2 companions and the config.
-@pytest.mark.parametrize("at_sync", range(12))
+# The marker, 2 stages of calibration, 3 shards, the description, index, report and journal, 2 companions, the config.
+@pytest.mark.parametrize("at_sync", range(13))
 def test_an_interrupted_run_is_refused_and_then_resumed(source, out, tmp_path, monkeypatch, at_sync):
     uninterrupted = contents(quantize(source, tmp_path / "uninterrupted").folder)
     interrupt(source, out, at_sync)
@@ -162,6 +162,22 @@ def test_other_weights_with_the_same_names_sizes_and_times_are_not_mixed_in(sour
     interrupt(source, out, at_sync=5)
     resumed = quantize(shutil.copytree(other, source, dirs_exist_ok=True) if in_place else other, out)
     assert contents(resumed.folder) == contents(quantize(other, tmp_path / "uninterrupted").folder)
+
+
+def test_another_sources_companions_are_removed_and_the_users_files_are_kept(source, out, tmp_path):
+    other = shutil.copytree(source, tmp_path / "other")
+    (other / "chat_template.jinja").unlink()
+    (source / "additional_chat_templates").mkdir()
+    for name in ("additional_chat_templates/tool use.jinja", "README.md"):
+        (source / name).write_text("the first source's")
+    interrupt(source, out, at_sync=14)  # the config's, which is the last
+    assert (out / "additional_chat_templates/tool use.jinja").exists()
+    users = {"notes.txt": b"template", "README.md": b"edited by the user"}
+    for name, content in users.items():
+        (out / name).write_bytes(content)
+    quantize(other, out)
+    assert not (out / "additional_chat_templates").exists()
+    assert contents(out) == contents(quantize(other, tmp_path / "uninterrupted").folder) | users
 
 
 def test_does_not_resume_another_releases_run(source, out, monkeypatch):
