@@ -1,5 +1,6 @@
 """The prefix cache in host memory and on a disk. A broken store still gives right answers, so hits are asserted."""
 
+import math
 import os
 import select
 import shutil
@@ -11,8 +12,10 @@ from unittest.mock import MagicMock
 import psutil
 import pytest
 
+from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.checkpoint.synthetic import write_random
 from longcat_ascend.errors import UserError
+from longcat_ascend.serving.kv_connectors.page_settings import page_settings
 from longcat_ascend.spec.engine import EngineSpec
 from longcat_ascend.spec.memory import MemoryBudget
 from tests.engine import DTYPE, Engine, Request, assert_exact, random_prompt
@@ -202,6 +205,21 @@ def test_other_weights_at_the_same_path_get_another_folder_on_the_disk(tmp_path)
     assert first != disk_folder(checkpoint, root, kv_cache_dtype="int8")
     shutil.rmtree(checkpoint)
     assert first != disk_folder(write_random(checkpoint, seed=1), root)
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_shard_with_the_same_size_time_and_fingerprint_gets_another_folder(small, tmp_path, in_place):
+    checkpoint, root = shutil.copytree(small, tmp_path / "model"), tmp_path / "disk"
+    first, fingerprint = disk_folder(checkpoint, root), page_settings(Checkpoint.open(checkpoint), EngineSpec())
+    spec, shard, offset = Checkpoint.open(checkpoint).stored["model.layers.0.mlps.0.up_proj.weight"]
+    before, weights = shard.stat(), bytearray(shard.read_bytes())
+    weights[offset + math.prod(spec.shape)] ^= 1  # deep in the tensor, where the fingerprint does not look
+    written = shard if in_place else tmp_path / "download"
+    written.write_bytes(weights)
+    os.utime(written, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` and `rsync -t` do
+    written.replace(shard)
+    assert page_settings(Checkpoint.open(checkpoint), EngineSpec()) == fingerprint
+    assert disk_folder(checkpoint, root) != first
 
 
 @pytest.mark.parametrize(
