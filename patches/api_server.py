@@ -26,7 +26,9 @@ def _wrap(model_type: str, set_up: Callable[[Namespace, Any], None]) -> None:
     upstream = module.register_api_routers
 
     def register_api_routers(args: Namespace, app: Any, supported_tasks: Any, model_config: Any = None) -> None:
-        if model_config is not None and model_config.hf_config.model_type == model_type:
+        # `vllm launch render` passes no config. It has one model, and ours has asked for this patch.
+        is_ours = model_config.hf_config.model_type == model_type if model_config else "render" in supported_tasks
+        if is_ours:
             set_up(args, app)
         upstream(args, app, supported_tasks, model_config)
 

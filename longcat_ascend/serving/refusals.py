@@ -1,6 +1,7 @@
 """vLLM features that we do not serve. Each is refused by name, never run wrong or ignored."""
 
 import os
+import sys
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from longcat_ascend.serving.graphs import allows_prefill_graphs
 from longcat_ascend.spec.limits import PAGE
 
 _FLASHCOMM = "VLLM_ASCEND_ENABLE_FLASHCOMM1"
+# No config holds --grpc, and `python -m` starts that server without the flag. Every way in imports this.
+_GRPC_SERVICER = "smg_grpc_servicer.vllm.servicer"
 # The other options of vllm-ascend act on its own layers and schedulers, none of which this model uses.
 _ASCEND_OPTIONS = (
     "ascend_log_path",
@@ -95,6 +98,10 @@ def _features(config: VllmConfig) -> dict[str, tuple[Any, str]]:
         "the Rust front end, which would skip our key check, parsers and limits on a request": (
             envs.VLLM_USE_RUST_FRONTEND,
             "unset VLLM_USE_RUST_FRONTEND",
+        ),
+        "the gRPC server, which checks no API key and would skip our parsers": (
+            _GRPC_SERVICER in sys.modules,
+            "use the HTTP server of `vllm serve`, and drop --grpc",
         ),
         "torch.compile": (compilation.mode not in (None, CompilationMode.NONE), "drop the compilation mode"),
         f"cudagraph_mode {compilation.cudagraph_mode}": (

@@ -6,15 +6,17 @@ import os
 import shutil
 import sys
 from dataclasses import replace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
+from httpx import ASGITransport, AsyncClient
 
 from longcat_ascend.checkpoint.config import LongcatConfig
 from longcat_ascend.checkpoint.presets import PUBLISHED
 from longcat_ascend.checkpoint.synthetic import write_sparse
 from longcat_ascend.spec.engine import EngineSpec
+from longcat_ascend.toy import toy_checkpoint
 
 SHARDED = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
 YARN = PUBLISHED["rope_scaling"]
@@ -288,6 +290,41 @@ def test_a_bad_variable_is_refused_by_name(small, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=name):
         configure(small)
+
+
+def vllm_command(monkeypatch, *words):
+    """Up to the start of an engine, which fails the test."""
+    from vllm.entrypoints.cli.main import main
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    monkeypatch.setattr(AsyncLLM, "from_vllm_config", lambda *_, **__: pytest.fail("an engine started"))
+    monkeypatch.setattr(sys, "argv", ["vllm", *map(str, words), "--host", "127.0.0.1", "--port", "0"])
+    with patch.dict(os.environ), patch("signal.signal"):
+        main()
+
+
+def test_the_grpc_server_is_refused(small, monkeypatch):
+    extra = "grpc grpc_health.v1 grpc_reflection.v1alpha smg_grpc_proto smg_grpc_servicer.vllm.health_servicer"
+    for name in (*extra.split(), "smg_grpc_servicer.vllm.servicer"):  # what `pip install vllm[grpc]` adds
+        monkeypatch.setitem(sys.modules, name, Mock(aio=Mock(ServerInterceptor=object)))
+    with pytest.raises(ValueError, match="no API key.*drop --grpc"):
+        vllm_command(monkeypatch, "serve", small, "--grpc", "--skip-tokenizer-init")
+
+
+def test_the_render_server_has_our_key_check_and_prepares_requests(monkeypatch):
+    from vllm.entrypoints.launchers.render import entry
+
+    async def serve_http(app, **_):
+        critic = {"messages": [{"role": "critic", "content": "No."}]}
+        async with AsyncClient(transport=ASGITransport(app), base_url="http://127.0.0.1") as client:
+            assert (await client.post("/tokenize", json={"prompt": "Hi"})).status_code == 401
+            response = await client.post("/v1/chat/completions/render", json=critic, headers={"x-api-key": "key"})
+        assert "no role 'critic'" in response.text
+        sys.exit()
+
+    monkeypatch.setattr(entry, "serve_http", serve_http)
+    with pytest.raises(SystemExit, check=lambda stop: stop.code is None):
+        vllm_command(monkeypatch, "launch", "render", toy_checkpoint(), "--api-key", "key")
 
 
 def test_an_untested_upstream_is_named(small, monkeypatch):
