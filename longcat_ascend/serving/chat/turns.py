@@ -7,6 +7,7 @@ from vllm.exceptions import VLLMValidationError
 Record = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_FAILED = "The tool call failed."
 # The blocks that vLLM reads, by what holds them. In the other two APIs it refuses an unknown part by itself.
 _ANTHROPIC_BLOCKS = {
     "system": ("text", "tool_addition", "tool_removal"),
@@ -43,8 +44,19 @@ def keep_anthropic_blocks(blocks: Any, holder: str) -> None:
                 blocks[index] = {"type": "text", "text": "\n".join([*heading, *map(_text, parts)])}
             case dict() if block.get("type") not in _ANTHROPIC_BLOCKS[holder]:
                 raise _unreadable(block)
-            case {"type": "tool_result", "content": content}:
-                keep_anthropic_blocks(content, "tool_result")
+            case {"type": "tool_result"}:
+                keep_anthropic_blocks(block.get("content"), "tool_result")
+                if block.get("is_error") is True:
+                    block["content"] = _as_failure(block.get("content", ""))
+
+
+def _as_failure(content: Any) -> Any:
+    """vLLM drops `is_error`, and the template has no place for it but the result's text."""
+    if isinstance(content, list):
+        return [{"type": "text", "text": _FAILED}, *content]
+    if isinstance(content, str):
+        return f"{_FAILED}\n{content}" if content else _FAILED
+    return content  # vLLM says what is wrong with it
 
 
 def _join(item: Record, field: str, kind: str) -> None:

@@ -315,6 +315,16 @@ def test_every_part_reaches_the_prompt(server, api, turns):
 
 
 @pytest.mark.parametrize(
+    ("content", "shown"), [(None, ""), ("", ""), ("FIRST", "\nFIRST"), (texts("text"), "\nFIRST\nSECOND")]
+)
+def test_a_result_that_is_an_error_says_so(server, content, shown):
+    for is_error in (True, False):
+        result = {"type": "tool_result", "tool_use_id": "1", "content": content, "is_error": is_error}
+        assert post_turns(server, "messages", [{"role": "user", "content": [result]}]).ok
+        assert (f"The tool call failed.{shown}</longcat_tool_response>" in server.engine.prompt) == is_error
+
+
+@pytest.mark.parametrize(
     ("api", "turn", "cause"),
     [
         ("chat", {"role": "critic", "content": "No."}, "no role 'critic'"),
