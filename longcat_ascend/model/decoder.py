@@ -14,7 +14,7 @@ from longcat_ascend.model.moe import Moe
 from longcat_ascend.model.ngram.embedding import NgramEmbedding, WordEmbedding
 from longcat_ascend.model.overlap import Overlap
 from longcat_ascend.model.parallel import TokenLayout
-from longcat_ascend.model.streams import SideStream
+from longcat_ascend.model.streams import on_side_stream
 
 
 class Layer(nn.Module):
@@ -43,14 +43,13 @@ class Layer(nn.Module):
         x, residual = self.post_attention_layernorm[0](attended, residual)
 
         gathered = moved(tokens.gather, self.shared_format.prepare(x) if tokens.is_large else x)
-        dispatched, share = self.mlp.dispatch(x, gathered, tokens), self.overlap.share(tokens)
-        shortcut = SideStream(lambda: self.mlp(dispatched), share > 0, share)
-
-        x, residual = self.input_layernorm[1](tokens.reduce(self.mlps[0](gathered)), residual)
-        attended, _ = self.self_attn[1](x, step, selection)
-        x, residual = self.post_attention_layernorm[1](attended, residual)
-        dense = self.mlps[1](moved(tokens.gather, x))
-        return tokens.reduce(dense + tokens.dp_reduce(shortcut.result())), residual  # one reduction serves both
+        dispatched = self.mlp.dispatch(x, gathered, tokens)
+        with on_side_stream(lambda: self.mlp(dispatched), self.overlap.share(tokens)) as shortcut:
+            x, residual = self.input_layernorm[1](tokens.reduce(self.mlps[0](gathered)), residual)
+            attended, _ = self.self_attn[1](x, step, selection)
+            x, residual = self.post_attention_layernorm[1](attended, residual)
+            dense = self.mlps[1](moved(tokens.gather, x))
+        return tokens.reduce(dense + tokens.dp_reduce(shortcut)), residual  # one reduction serves both
 
 
 class Decoder(nn.Module):

@@ -1,5 +1,7 @@
 """The MTP head: one dense block, run once for each draft token, with a cache of its own for each."""
 
+from dataclasses import replace
+
 import torch
 from torch import nn
 
@@ -24,7 +26,9 @@ class MtpHead(nn.Module):
         self.columns = context.tp_shard.of(2 * context.config.hidden_size)
         self.eh_proj = linear(context, f"{_AT}.eh_proj", columns=self.columns)
         self.input_layernorm = AddNorm(context, f"{_AT}.input_layernorm")
-        self.self_attn = Attention(context, f"{_AT}.self_attn", has_indexer=True, caches=steps)
+        # A second stream would cost every draft graph a device stream, of which there are few, and save little.
+        on_one_stream = replace(context, kernels=replace(context.kernels, second_stream=False))
+        self.self_attn = Attention(on_one_stream, f"{_AT}.self_attn", has_indexer=True, caches=steps)
         self.mlp = Mlp(context, f"{_AT}.transformer_layer.mlp")
         self.post_attention_layernorm = AddNorm(context, f"{_AT}.post_attention_layernorm", self.mlp.format)
         self.norm = AddNorm(context, "model.mtp.norm")

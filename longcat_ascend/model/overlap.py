@@ -12,8 +12,8 @@ from longcat_ascend.model.attention.mla import Attention
 from longcat_ascend.model.linear import GroupedLinear, Linear
 from longcat_ascend.model.load_context import LoadContext
 from longcat_ascend.model.parallel import TokenLayout
+from longcat_ascend.model.streams import MOST_QUERIES
 
-_MAX_QUERIES = 256  # with more, fixed costs are too small a part to be worth dividing the cores
 _WAITING_BYTES = 35e6  # what could be read during the dense side's greater fixed costs
 _LEAST_SHARE, _GREATEST_SHARE = 1 / 6, 3 / 4
 
@@ -35,7 +35,7 @@ class Overlap:
     def share(self, tokens: TokenLayout) -> float:
         """The MoE's share of the cores, or 0 if it does better to take its turn."""
         queries = tokens.count if self.is_sharded else tokens.held.stop - tokens.held.start
-        if not self.is_on or queries > _MAX_QUERIES:
+        if not self.is_on or queries > MOST_QUERIES:
             return 0
         mean = self.held * (1 - (1 - self.chance) ** tokens.in_all)
         busiest = min(mean + math.sqrt(mean * math.log(self.ranks)), self.held)  # all ranks wait for that one

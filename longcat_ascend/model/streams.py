@@ -5,43 +5,42 @@ the recipe, and they overlap only in decode steps, whose ops are too small to us
 """
 
 import functools
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
 
 import torch_npu
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context, is_forward_context_available
 
 Result = TypeVar("Result")
+MOST_QUERIES = 256  # with more, fixed costs are too small a part to be worth dividing the cores
 
 
-class SideStream(Generic[Result]):
-    """Starts `work`, which must hold no collective, on a `share` of the cores, until `result()` waits for it."""
+@contextmanager
+def on_side_stream(work: Callable[[], Result], share: float) -> Iterator[Result]:
+    """Runs `work`, which must hold no collective, beside the block. Its result may be read only after the block.
 
-    def __init__(self, work: Callable[[], Result], overlap: bool, share: float = 1 / 3) -> None:
-        self._work = work  # holds the inputs, whose memory the main stream must not reuse before the wait
-        side = _side_stream() if overlap else None  # made by the eager warm-up, so never inside a capture
-        self._stream = side if overlap and _is_capturing_a_decode_step() else None
-        if self._stream is None:
-            self._result = work()
-            return
-        main = torch_npu.npu.current_stream()
-        side_cores, main_cores = _shares(share)
-        torch_npu.npu.set_stream_limit(self._stream, *side_cores)
-        self._stream.wait_stream(main)
-        try:
-            with torch_npu.npu.stream(self._stream):
-                self._result = work()
-        finally:  # torch_npu hands out its streams again and again
-            torch_npu.npu.reset_stream_limit(self._stream)
+    It gets a `share` of the cores or, with 0, goes first. Until the end `work` holds its inputs, whose memory the main
+    stream must not reuse.
+    """
+    side = _side_stream() if share else None  # made by the eager warm-up, so never inside a capture
+    if side is None or not _is_capturing_a_decode_step():
+        yield work()
+        return
+    main = torch_npu.npu.current_stream()
+    side_cores, main_cores = _shares(share)
+    torch_npu.npu.set_stream_limit(side, *side_cores)
+    side.wait_stream(main)
+    try:
+        with torch_npu.npu.stream(side):
+            result = work()
         torch_npu.npu.set_stream_limit(main, *main_cores)
-
-    def result(self) -> Result:
-        if self._stream is not None:
-            main = torch_npu.npu.current_stream()
-            main.wait_stream(self._stream)
-            torch_npu.npu.reset_stream_limit(main)
-        return self._result
+        yield result
+    finally:  # a capture cannot end with a stream open, and torch_npu hands out its streams again and again
+        main.wait_stream(side)
+        for stream in (side, main):
+            torch_npu.npu.reset_stream_limit(stream)
 
 
 @functools.cache

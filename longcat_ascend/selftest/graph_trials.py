@@ -1,6 +1,7 @@
 """How trials capture graphs, and the trial of a graph with two streams."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +14,7 @@ from longcat_ascend.model.attention.mla import Attention
 from longcat_ascend.model.layers import Mlp
 from longcat_ascend.model.moe import Moe
 from longcat_ascend.model.parallel import TokenLayout
-from longcat_ascend.model.streams import SideStream
+from longcat_ascend.model.streams import on_side_stream
 from longcat_ascend.selftest.fixture import Fixture, TrialSetup
 from longcat_ascend.selftest.trial import NARROW, Trial
 
@@ -50,7 +51,7 @@ def has_graphs(setup: TrialSetup) -> bool:
 
 
 def _second_stream(setup: TrialSetup, block: str) -> list[Measure]:
-    """A decode step's MoE beside its MLP and attention, as in a layer, against the same ops one after another."""
+    """Both overlaps of a layer in a decode step, against the same ops one after another."""
     if not (setup.kernels.second_stream and has_graphs(setup)):
         return []
     experts = {"n_routed_experts": 4, "zero_expert_num": 2, "moe_topk": 2, "expert_ffn_hidden_size": NARROW // 2}
@@ -61,21 +62,25 @@ def _second_stream(setup: TrialSetup, block: str) -> list[Measure]:
     every = fixture.random(setup.config.hidden_size)
     for step, rows in fixture.steps():  # the last one decodes
         x = fixture.on_device(every[rows])
-        _, selection = attention(x, step)
+        attention(x, step)
+    assert attention.indexer
+    cache = attention.indexer.keys
 
-    def layer(overlap: bool = True) -> dict[str, Tensor]:
+    def new_keys() -> Tensor:
+        return cache.pages.flatten(0, 2).index_select(0, step.indexer_slots.clamp(min=0))
+
+    def layer() -> dict[str, Tensor]:
+        first, selection = attention(x, step)
         dispatched = moe.dispatch(x, x, TokenLayout(len(x)))
-        shortcut = SideStream(lambda: moe(dispatched), overlap)
-        try:
-            outputs = {"MLP": mlp(x), "attention": attention(x, step, selection)[0]}
-        finally:  # a capture cannot end with the side stream open
-            routed = shortcut.result()
-        return outputs | {"MoE": routed}
+        with on_side_stream(lambda: moe(dispatched), share=1 / 3) as routed:
+            outputs = {"MLP": mlp(x), "second attention": attention(x, step, selection)[0]}
+        return outputs | {"first attention": first, "indexer keys": new_keys(), "MoE": routed}
 
     def real_rows(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: output.cpu().float()[: len(x) // 2] for name, output in outputs.items()}  # padding comes last
 
-    expected, found = real_rows(layer(overlap=False)), real_rows(replayed(layer))
+    erase_new_keys = partial(cache.write, step.indexer_slots, torch.zeros_like(new_keys()))
+    expected, found = real_rows(layer()), real_rows(replayed(layer, erase_new_keys))
     noise = torch.full((len(x) // 2,), setup.precision.least_noise)
     return [Measure(block, name, relative_errors(found[name], expected[name]), noise) for name in expected]
 

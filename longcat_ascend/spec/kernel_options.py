@@ -17,7 +17,7 @@ class KernelOptions:
     prolog: bool  # npu_mla_prolog_v3, or separate ops around npu_kv_rmsnorm_rope_cache
     page_shift: bool  # hide the sinks from the indexer, or fetch extra positions and drop them
     float32_gates: bool  # the indexer's head weights in float32, or in the model's dtype
-    second_stream: bool  # in decode graphs, the MoE runs beside the dense blocks, each on a share of the cores
+    second_stream: bool  # in decode graphs, the MoE and the indexer's keys run beside other work, on some cores
     split_tokens: bool  # in large steps, each rank attends for some tokens with all heads, whose weights it keeps too
     index_rope: bool = True  # the indexer's rope in npu_rotary_mul, or in plain ops
     split_keys: bool = True  # in small steps, each query's keys are shared among the cores

@@ -54,11 +54,12 @@ def test_the_models_side_stream_divides_the_cores_and_only_in_decode_graphs(rout
     from vllm.config import CUDAGraphMode
     from vllm.forward_context import ForwardContext, override_forward_context
 
-    from longcat_ascend.model.streams import SideStream
+    from longcat_ascend.model.streams import on_side_stream
 
     def work():
-        side = SideStream(route, overlap=True)
-        return route(), side.result(), route()
+        with on_side_stream(route, share=1 / 3) as side:
+            main = route()
+        return main, side, route()
 
     with override_forward_context(ForwardContext({}, {}, {}, cudagraph_runtime_mode=CUDAGraphMode[step])):
         with trace.record() as eager:

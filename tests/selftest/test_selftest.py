@@ -14,6 +14,7 @@ from longcat_ascend.checkpoint.layout import linear_modules
 from longcat_ascend.checkpoint.reader import Checkpoint
 from longcat_ascend.checkpoint.synthetic import PUBLISHED, preset_config, write_random, write_sparse
 from longcat_ascend.comparison import Precision
+from longcat_ascend.emulator import cores
 from longcat_ascend.errors import UserError
 from longcat_ascend.reference import load
 from longcat_ascend.spec import hccl
@@ -113,6 +114,21 @@ def test_a_graph_that_loses_its_second_stream_gets_only_one(self_test):
 
     with patch.object(streams, "replay", first_stream_only):
         assert self_test()[0] == {"second_stream"}
+
+
+def test_a_cache_write_that_fails_on_few_cores_keeps_one_stream(self_test, monkeypatch):
+    from longcat_ascend.model.attention.paged_cache import PagedCache
+
+    write = PagedCache.write
+
+    def on_all_cores_only(cache, slots, rows):
+        if torch.npu.current_stream().stream_id not in cores.limits:
+            write(cache, slots, rows)
+
+    monkeypatch.setattr(PagedCache, "write", on_all_cores_only)
+    switched, warnings = self_test()
+    assert switched == {"second_stream"}
+    assert "wrong in its indexer keys" in warnings
 
 
 def test_the_second_stream_is_tried_with_the_real_ops_side_by_side(self_test, monkeypatch):

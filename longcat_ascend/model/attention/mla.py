@@ -1,5 +1,6 @@
 """Sparse multi-head latent attention, with kv_b_proj absorbed into the query and the output."""
 
+from functools import partial
 from typing import cast
 
 import torch_npu
@@ -15,6 +16,9 @@ from longcat_ascend.model.layers import Norm
 from longcat_ascend.model.linear import Quantized, Rows, linear, quantize
 from longcat_ascend.model.load_context import LoadContext
 from longcat_ascend.model.parallel import Shard
+from longcat_ascend.model.streams import MOST_QUERIES, on_side_stream
+
+_INDEXER_SHARE = 1 / 6  # of the cores, for its keys and gates. Their small ops then take about as long as the prolog
 
 
 class Heads(nn.Module):
@@ -52,6 +56,7 @@ class Attention(nn.Module):
         needs_all = context.kernels.split_tokens and context.tp_shard.count > 1
         self.all_heads = Heads(context, at, Shard(), for_prolog=False) if needs_all else self.own_heads
         self.indexer = Indexer(context, f"{at}.indexer") if has_indexer else None
+        self.may_overlap = context.kernels.second_stream
         cache_class = Int8KVCache if context.engine.int8_kv_cache else FloatKVCache
         self.caches = nn.ModuleList(cache_class(context, f"{at}.cache_{number}") for number in range(caches))
 
@@ -66,10 +71,14 @@ class Attention(nn.Module):
         heads = self.all_heads if spread.has_all_heads else self.own_heads
         project = self._prolog if heads.for_prolog else self._separate_ops
         x = spread.enter(x)
-        query, latent = project(x, heads, kv_cache, step)
         if selection is None:
             assert self.indexer is not None
-            selection = spread.select(self.indexer(latent, self.indexer.write_cache(x, step), step))
+            overlaps = self.may_overlap and len(x) <= MOST_QUERIES and not spread.has_all_heads  # else keys cross ranks
+            with on_side_stream(partial(self.indexer.write_cache, x, step), _INDEXER_SHARE * overlaps) as gates:
+                query, latent = project(x, heads, kv_cache, step)
+            selection = spread.select(self.indexer(latent, gates, step))
+        else:
+            query, _ = project(x, heads, kv_cache, step)
         return spread.leave(heads.output(spread.attend(kv_cache, query, selection))), selection
 
     def _prolog(self, x: Tensor, heads: Heads, kv_cache: KVCache, step: Step) -> tuple[Query, Rows]:
