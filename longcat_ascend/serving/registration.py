@@ -39,12 +39,11 @@ def _register_with_vllm() -> None:
     from vllm.model_executor.model_loader import register_model_loader
 
     from longcat_ascend.checkpoint.config import ARCHITECTURE
-    from longcat_ascend.patches import default_chunk, parsed_flags, prefill_graphs, request_admission, vllm_tables
+    from longcat_ascend.patches import default_chunk, prefill_graphs, request_admission, vllm_tables
     from longcat_ascend.serving import startup
     from longcat_ascend.serving.admission import admit, check_sampling
     from longcat_ascend.serving.chat import register_parsers
     from longcat_ascend.serving.hf_config import MODEL_TYPE
-    from longcat_ascend.serving.kv_connectors import handoff
     from longcat_ascend.serving.models import LongcatCausalLM, LongcatMtp, SliceLoader
     from longcat_ascend.spec import engine
 
@@ -56,5 +55,4 @@ def _register_with_vllm() -> None:
     default_chunk.apply(MODEL_TYPE, engine.default_chunk)
     prefill_graphs.apply(MODEL_TYPE)
     request_admission.apply(MODEL_TYPE, admit, check_sampling)
-    parsed_flags.apply(handoff.check_flags)
     register_parsers()

@@ -4,12 +4,9 @@ import json
 import random
 import shutil
 import time
-from argparse import Namespace
 from types import SimpleNamespace
 
 import pytest
-from vllm.config import KVTransferConfig
-from vllm.entrypoints.launchers import app
 from vllm.exceptions import VLLMValidationError
 
 from longcat_ascend.checkpoint.reader import Checkpoint
@@ -17,8 +14,10 @@ from longcat_ascend.checkpoint.synthetic import write_random
 from longcat_ascend.serving.kv_connectors.handoff import SECRET_VARIABLE, Handoffs, steer
 from longcat_ascend.serving.kv_connectors.page_settings import page_settings
 from longcat_ascend.spec.engine import PD_CONNECTOR, EngineSpec
+from longcat_ascend.toy import toy_checkpoint
+from tests.serving.chat.scripted import scripted_server
 from tests.serving.handoff import SECRET
-from tests.serving.test_startup import configure, vllm_command
+from tests.serving.test_startup import configure
 
 PARAMS = {"do_remote_prefill": True, "remote_request_id": "r", "remote_block_ids": [[3, 4]]}
 REQUEST = SimpleNamespace(request_id="r", prompt_token_ids=[1, 2, 3], cache_salt=None, abort_immediately=False)
@@ -140,17 +139,9 @@ def test_refused_at_start_up(small, monkeypatch, variables, transfer, options, m
         configure(small, kv_transfer_config=transfer, **options)
 
 
-def test_the_secret_as_a_key_on_the_command_line_is_refused_before_the_engine_starts(small, monkeypatch):
+def test_the_secret_cannot_be_a_key_from_the_command_line(monkeypatch):
     monkeypatch.setenv(SECRET_VARIABLE, SECRET)
     transfer = json.dumps({"kv_connector": PD_CONNECTOR, "kv_role": "kv_consumer"})
-    flags = "--skip-tokenizer-init", "--kv-transfer-config", transfer, "--api-key", "another", SECRET
-    with pytest.raises(ValueError, match="not the API key"):
-        vllm_command(monkeypatch, "serve", small, *flags)
-
-
-def test_the_secret_as_a_key_that_a_script_sets_after_parsing_is_refused_too(small, monkeypatch):
-    monkeypatch.setenv(SECRET_VARIABLE, SECRET)
-    args = Namespace(kv_transfer_config=KVTransferConfig(PD_CONNECTOR, kv_role="kv_consumer"), api_key=[SECRET])
-    model_config = configure(small).model_config
-    with pytest.raises(ValueError, match="not the API key"):
-        app.register_api_routers(args, None, ("generate",), model_config)
+    server = scripted_server(toy_checkpoint(), "--kv-transfer-config", transfer, "--api-key", "another", SECRET)
+    with pytest.raises(ValueError, match="not the API key"), server:
+        pass

@@ -8,6 +8,7 @@ from vllm.config import ReasoningConfig, VllmConfig
 from longcat_ascend.patches import api_server
 from longcat_ascend.serving.chat.names import KEY_CHECK, REASONING_PARSER, TOKENIZER_MODE, TOOL_PARSER
 from longcat_ascend.serving.kv_connectors import handoff
+from longcat_ascend.spec.engine import PD_CONNECTOR
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -32,7 +33,8 @@ def _set_up_server(args: Namespace, app: "FastAPI") -> None:
 
     from longcat_ascend.serving.chat.bodies import prepare_body
 
-    handoff.check_flags(args)  # again, since a script may have set them after parsing
+    if args.kv_transfer_config and args.kv_transfer_config.kv_connector == PD_CONNECTOR:
+        handoff.secret(args.api_key or ())  # the engine's config does not hold this flag
     if KEY_CHECK not in args.middleware:
         args.middleware = [*args.middleware, KEY_CHECK]
     if args.skip_tokenizer_init:

@@ -11,7 +11,6 @@ import math
 import os
 import time
 import zlib
-from argparse import Namespace
 from array import array
 from collections.abc import Iterable
 from importlib.metadata import version
@@ -24,7 +23,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.logger import init_logger
 
 from longcat_ascend.errors import UserError
-from longcat_ascend.spec.engine import PD_CONNECTOR, EngineSpec
+from longcat_ascend.spec.engine import EngineSpec
 
 SECRET_VARIABLE = "LONGCAT_ASCEND_KV_SECRET"
 CONNECTOR_MODULE = "longcat_ascend.serving.kv_connectors.mooncake"
@@ -45,13 +44,6 @@ def set_up(transfer: KVTransferConfig, engine: EngineSpec) -> None:
         )
     secret()
     transfer.kv_connector_module_path = CONNECTOR_MODULE
-
-
-def check_flags(flags: Namespace) -> None:
-    """The engine's config does not hold --api-key. These may be the flags of any vLLM command, for any model."""
-    transfer = getattr(flags, "kv_transfer_config", None)
-    if os.environ.get(SECRET_VARIABLE) and getattr(transfer, "kv_connector", None) == PD_CONNECTOR:
-        secret(getattr(flags, "api_key", None) or ())
 
 
 def secret(api_keys: Iterable[str] = ()) -> bytes:
