@@ -7,6 +7,7 @@ from vllm.renderers.hf import HfRenderer
 from vllm.renderers.params import ChatParams
 
 from longcat_ascend.serving.chat.schemas.document import no_parameters
+from longcat_ascend.serving.chat.turns import check_role
 
 
 class LongcatRenderer(HfRenderer):
@@ -24,6 +25,7 @@ def _with_named_results(messages: list[Any]) -> list[Any]:
     names: dict[str | None, str] = {}
     named = []
     for message in messages:
+        check_role(message["role"])  # a batch file or a script has met no check of the HTTP server's
         if calls := message.get("tool_calls"):
             message = message | {"tool_calls": list(calls)}  # pydantic may have left an iterator
             names |= {call.get("id"): call["function"]["name"] for call in message["tool_calls"] if "function" in call}

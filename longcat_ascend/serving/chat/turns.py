@@ -17,11 +17,15 @@ _ANTHROPIC_BLOCKS = {
 }
 
 
+def check_role(role: Any) -> None:
+    if role not in _ROLES:
+        raise VLLMValidationError(f"The model has no role {role!r}. Use one of: {', '.join(_ROLES)}.")
+
+
 def keep_openai_turn(turn: Record, is_responses: bool) -> None:
     if turn.get("role") == "function":  # the form that came before tools
         turn.update(role="tool", tool_call_id=turn.get("tool_call_id", ""))
-    if turn.get("role", "user") not in _ROLES:
-        raise VLLMValidationError(f"The model has no role {turn['role']!r}. Use one of: {', '.join(_ROLES)}.")
+    check_role(turn.get("role", "user"))
     if isinstance(call := turn.pop("function_call", None), dict) and not turn.get("tool_calls"):
         function = call | {"arguments": call.get("arguments") or "{}"}
         turn["tool_calls"] = [{"type": "function", "id": "", "function": function}]

@@ -10,6 +10,7 @@ import pytest
 import xgrammar
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
+from vllm.renderers.params import ChatParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from longcat_ascend.checkpoint import synthetic
@@ -338,6 +339,11 @@ def test_a_result_that_is_an_error_says_so(server, content, shown):
 def test_what_would_not_reach_the_prompt_is_refused(server, api, turn, cause):
     response = post_turns(server, api, [turn])
     assert response.status_code == 400 and cause in response.text
+
+
+def test_a_batch_file_or_a_script_cannot_lose_a_role_either(server):
+    with pytest.raises(VLLMValidationError, match="no role 'critic'"):
+        server.engine.renderer.render_messages([{"role": "critic", "content": "No."}], ChatParams())
 
 
 def test_functions_in_place_of_tools_are_refused(server):
