@@ -15,6 +15,7 @@ from longcat_ascend.model.parallel import Shard
 from longcat_ascend.selftest.fixture import Fixture, TrialSetup
 from longcat_ascend.selftest.trial import NARROW, Trial
 from longcat_ascend.spec.limits import PAGE
+from longcat_ascend.spec.speed import FEWEST_SHARING_QUERIES
 
 
 def _selection(setup: TrialSetup, block: str) -> list[Measure]:
@@ -100,12 +101,29 @@ def _dense_window(setup: TrialSetup, block: str) -> list[Measure]:
         return []
     lengths, last = [70, 250], 64
     sizes = {"index_init_tokens": 16, "index_local_tokens": PAGE + 8, "index_topk": 200}
-    heads = setup.config.num_attention_heads // (1 if setup.kernels.split_tokens else setup.ranks)
-    fixture = _narrow(setup, lengths, Shard(), last, num_attention_heads=heads, **sizes)
+    fixture = _narrow(setup, lengths, Shard(), last, num_attention_heads=_most_heads(setup), **sizes)
     x = fixture.random(NARROW)
     _, chosen, outputs = _Watched(fixture, block).run(x)
     output = fixture.judge.attention(block, lengths, x, chosen, outputs)
     return [output, _decoded(fixture, output)]
+
+
+def _shared_window(setup: TrialSetup, block: str) -> list[Measure]:
+    """Several queries' heads as one query's, and their statistics; a part with no key; padding."""
+    is_used = setup.engine.draft_tokens and setup.engine.decode_context_parallel_size == 1
+    if not (setup.kernels.shared_window and (is_used or setup.thorough)):
+        return []
+    lengths = [5 + 7 * request for request in range(FEWEST_SHARING_QUERIES // 4)]
+    sizes = {"index_init_tokens": 16, "index_local_tokens": 24, "index_topk": 56, "index_n_heads": 1}
+    sparse = replace(setup, kernels=replace(setup.kernels, dense_window=False))  # which has a trial of its own
+    fixture = _narrow(sparse, lengths, num_attention_heads=_most_heads(setup), **sizes)
+    x = fixture.random(NARROW)
+    _, chosen, outputs = _Watched(fixture, block).run(x)
+    return [_decoded(fixture, fixture.judge.attention(block, lengths, x, chosen, outputs))]
+
+
+def _most_heads(setup: TrialSetup) -> int:
+    return setup.config.num_attention_heads // (1 if setup.kernels.split_tokens else setup.ranks)
 
 
 def _over_ranks(setup: TrialSetup, block: str) -> list[Measure]:
@@ -132,5 +150,6 @@ TRIALS = (
     Trial("attention", _BLOCK, _attention, ("prolog", "split_tokens")),
     Trial("dense attention", _BLOCK, _dense_window, ("dense_window",)),
     Trial("attention with split keys", _BLOCK, _split_keys, ("split_keys",)),
+    Trial("attention with a shared window", _BLOCK, _shared_window, ("shared_window",)),
     Trial("attention over the ranks", _BLOCK, _over_ranks, ("dcp_kernels", "dense_window", "split_tokens")),
 )

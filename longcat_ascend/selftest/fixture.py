@@ -152,7 +152,8 @@ class Fixture:
         slots = torch.cat([self._slots[rows], torch.full((padding,), -1)])
         parts = torch.tensor(counts).cumsum(0), torch.tensor(lengths), table, slots
         ends, key_lengths, table, slots = (self.on_device(part.int()) for part in parts)
-        return PagedBatch(ends, key_lengths, table, slots, max(self.lengths), () if as_in_a_graph else sizes)
+        batch = PagedBatch(ends, key_lengths, table, slots, max(self.lengths))
+        return replace(batch, queries_each=_DECODED) if as_in_a_graph else replace(batch, sizes=sizes)
 
     def in_order(self, first: Tensor, second: Tensor) -> Tensor:
         """The two steps' results, as whole sequences on the CPU."""

@@ -22,6 +22,7 @@ class KernelOptions:
     index_rope: bool = True  # the indexer's rope in npu_rotary_mul, or in plain ops
     split_keys: bool = True  # in small steps, each query's keys are shared among the cores
     dense_window: bool = True  # in long prefills, dense attention reads the local window, or sparse attention does
+    shared_window: bool = True  # in large decode graphs, a token and its drafts read their local window together
     dcp_kernels: bool = True  # with a sharded KV cache, vllm-ascend's Triton kernels and all-to-all, or plain ops
     fused_norm: bool = True  # npu_rms_norm and npu_add_rms_norm, or plain torch
     fused_swiglu: bool = True  # npu_swiglu, or plain torch
@@ -45,6 +46,7 @@ class KernelOptions:
             second_stream=True,
             split_tokens=ranks > 1 and config.num_attention_heads in (2, 4, 8, 16, 32, 64),  # all on one rank
             dense_window=0 < config.index_local_tokens < config.index_topk,
+            shared_window=config.mtp_steps <= config.index_init_tokens and config.mtp_steps < config.index_local_tokens,
             split_keys=config.index_topk % 1024 == 0,
         )
         chosen = {}

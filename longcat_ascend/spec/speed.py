@@ -17,9 +17,18 @@ from longcat_ascend.spec.sharding import FETCHED_FOR_A_TOKEN, most_selected
 # By the number of drafts. 3.11 is the paper's mean, and the two before it are our assumptions.
 TOKENS_PER_STEP = (1, 1.85, 2.55, 3.11)
 FEWEST_SPLIT_TOKENS = 32  # from here on, attention gains more by a split by tokens than its further weights cost
+FEWEST_SHARING_QUERIES = 48  # with fewer, a second attention op and the merge cost more than the shared window saves
+_MOST_HEADS = 128  # that the sparse attention op takes
 _RUNNER_CALLS = (20, 60)  # outside the graphs, without drafts and with them; counted by `bench`
 _EAGER_CALLS_IN_A_LAYER = 90  # likewise
 _LARGEST_GRAPH = 1024  # tokens
+
+
+def window_group(queries_each: int, queries: int, heads: int) -> int:
+    """How many of a rank's `queries` read their local window as one, if every request has `queries_each`."""
+    if not queries_each or queries < FEWEST_SHARING_QUERIES:
+        return 1
+    return math.gcd(queries_each, queries, _MOST_HEADS // heads)
 
 
 @dataclass(frozen=True)
@@ -70,7 +79,7 @@ class _StepEstimate:
 
     def __init__(self, budget: MemoryBudget, chip: Chip, requests: int, new: int, context: int) -> None:
         self.config, self.engine, self.chip = budget.config, budget.engine, chip
-        self.requests, self.context, self.tokens = requests, context, requests * new
+        self.requests, self.new, self.context, self.tokens = requests, new, context, requests * new
         self.is_prefill = new > 1 + self.engine.draft_tokens
         self.keys = context - (new - 1) / 2  # that the mean query sees
         self.tp, self.hidden = self.engine.tensor_parallel_size, self.config.hidden_size
@@ -127,13 +136,17 @@ class _StepEstimate:
         ]
 
     def _read(self, slots: float) -> list[Work]:
-        """From a whole KV cache. An eager prefill reads the local window with the dense op."""
+        """From a whole KV cache. An eager prefill reads the local window with the dense op, and drafts share it."""
         config, window = self.config, min(self.config.index_local_tokens, slots)
-        if not self.is_prefill or self.tokens <= _LARGEST_GRAPH or self.engine.int8_kv_cache:
+        heads = config.num_attention_heads * self.split // self.tp
+        values = heads * config.kv_lora_rank
+        if self.is_prefill and self.tokens > _LARGEST_GRAPH and not self.engine.int8_kv_cache:
+            near = Work("dense attention", 4 * self.held * values, 5 * self.held * values * window)
+        elif not self.is_prefill and (group := window_group(self.new, self.held, heads)) > 1:
+            near = self._sparse_attention(self.held // group, window)
+        else:
             return [self._sparse_attention(self.held, slots)]
-        values = config.num_attention_heads * self.split // self.tp * config.kv_lora_rank
-        dense = Work("dense attention", 4 * self.held * values, 5 * self.held * values * window)
-        return [dense, self._sparse_attention(self.held, slots - window), self._vector(self.held, 1.5 * values)]
+        return [near, self._sparse_attention(self.held, slots - window), self._vector(self.held, 1.5 * values)]
 
     def _sparse_attention(self, queries: int, slots: float) -> Work:
         parts = min(max(self.chip.cube_cores // queries, 1), 4)  # a few queries share their keys among the cores

@@ -28,7 +28,7 @@ from longcat_ascend.spec.engine import EngineSpec
 SHALLOW = PUBLISHED | {"num_layers": 5}
 MTP = replace(targets.MTP, raw_config=SHALLOW)
 CHUNK = MTP.spec.chunk
-ONE, MANY, PROMPT = Workload(), Workload(19), Workload(1, 7 * CHUNK + 300, 7 * CHUNK + 300)
+ONE, MANY, CROWD, PROMPT = Workload(), Workload(19), Workload(192), Workload(1, 7 * CHUNK + 300, 7 * CHUNK + 300)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def config_file(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def mtp():
-    return profile(MTP, [ONE, MANY, PROMPT])
+    return profile(MTP, [ONE, MANY, CROWD, PROMPT])
 
 
 @pytest.mark.emulator
@@ -51,6 +51,13 @@ def test_a_decode_step_stays_in_its_graphs_and_never_waits(mtp):
     assert counts.collectives_per_layer == 4
     attentions = [op for op in mtp[ONE].steps[0].ops if op.work and op.work.kind == "sparse attention"]
     assert [op.in_graph for op in attentions] == [True] * (2 * 5 + 3)
+
+
+@pytest.mark.emulator
+def test_in_a_large_step_a_request_fetches_its_window_once_for_all_drafts(mtp):
+    """Each of the 24 cores has one request of the rank's 24: its window, then each token's other keys."""
+    slots = [op.work.slots for op in mtp[CROWD].steps[0].ops if op.work and op.work.kind == "sparse attention"]
+    assert slots[:2] == slots[-2:] == [1024, 4 * 1024]
 
 
 @pytest.mark.emulator

@@ -9,6 +9,7 @@ import torch
 from longcat_ascend.checkpoint.weight_format import W8A8
 from longcat_ascend.comparison import Precision
 from longcat_ascend.emulator.ops.kernels import KERNELS
+from longcat_ascend.spec.engine import EngineSpec
 from longcat_ascend.spec.kernel_options import KernelOptions
 from longcat_ascend.spec.limits import PAGE
 from tests.accuracy.device import SMALL, as_in_a_worker
@@ -50,6 +51,16 @@ def few_queries_only(sound, query, *arguments, **named):
     return sound(query, *arguments, **named)
 
 
+def statistics_by_head_first(sound, *arguments, **named):
+    mixed, *statistics = sound(*arguments, **named)
+    return mixed, *(part.mT.reshape(part.shape) for part in statistics)
+
+
+def own_heads_only(sound, query, *arguments, **named):
+    assert query.shape[1] <= CONFIG.num_attention_heads
+    return sound(query, *arguments, **named)
+
+
 def narrow_tables_only(sound, *arguments, **named):
     assert named["block_table"].shape[1] < 2**15
     return sound(*arguments, **named)
@@ -65,6 +76,9 @@ def narrow_tables_only(sound, *arguments, **named):
         ("npu::npu_fused_infer_attention_score", few_queries_only, BFLOAT16, "dense_window"),
         ("_C_ascend::npu_sparse_flash_attention", sums_left_out, BFLOAT16, "split_keys"),
         ("_C_ascend::npu_kv_quant_sparse_flash_attention_vllm", sums_left_out, INT8, "split_keys"),
+        ("_C_ascend::npu_sparse_flash_attention", statistics_by_head_first, BFLOAT16, "shared_window"),
+        ("_C_ascend::npu_sparse_flash_attention", own_heads_only, BFLOAT16, "shared_window"),
+        ("_C_ascend::npu_kv_quant_sparse_flash_attention_vllm", sums_left_out, INT8, "shared_window"),
     ],
 )
 def test_a_trial_finds_the_fault_and_the_fallback_avoids_it(monkeypatch, op, fault, precision, option):
@@ -72,7 +86,8 @@ def test_a_trial_finds_the_fault_and_the_fallback_avoids_it(monkeypatch, op, fau
     from longcat_ascend.selftest.fixture import TrialSetup
 
     trial = next(trial for trial in TRIALS if option in trial.settings)
-    setup, sound = TrialSetup(CONFIG, torch.device("npu", 0), precision, KernelOptions.fastest(CONFIG)), KERNELS[op]
+    kernels, sound = KernelOptions.fastest(CONFIG), KERNELS[op]
+    setup = TrialSetup(CONFIG, torch.device("npu", 0), precision, kernels, engine=EngineSpec(draft_tokens=3))
     assert not trial.attempt(setup).fault
     monkeypatch.setitem(KERNELS, op, lambda x, *rest, **named: (sound if x.is_meta else bad)(x, *rest, **named))
 

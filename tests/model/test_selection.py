@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import takewhile
 
 import pytest
 import torch
@@ -16,6 +17,28 @@ def by_the_rule(position, scores, config):
     sinks, window = range(config.index_init_tokens), range(position + 1 - config.index_local_tokens, position + 1)
     between = sorted(range(sinks.stop, window.start), key=lambda key: -scores[key])
     return sorted([*sinks, *window, *between[: config.index_topk - len(sinks) - len(window)]])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_shared_keys_and_the_rest_are_the_selection_once_each(seed):
+    load_vllm_ascend()
+    from longcat_ascend.model.attention.selection import SelectionPlanner
+
+    draw, group = random.Random(seed), (2, 4)[seed % 2]
+    sinks, window, scored = draw.choice([3, 4, 16]), draw.choice([4, 5, 20]), draw.choice([0, 1, 9])
+    topk = sinks + window + scored
+    config = replace(SMALL, index_topk=topk, index_init_tokens=sinks, index_local_tokens=window)
+    positions = [first + later for first in range(2 * topk) for later in range(group)]
+    expected = [by_the_rule(t, [draw.random() for _ in range(t + 1)], config) for t in positions]
+    # As the indexer gives them: the scored keys first.
+    rows = [row[sinks:] + row[:sinks] if t >= topk else row for t, row in zip(positions, expected, strict=True)]
+    selection = torch.tensor([row + [-1] * (topk - len(row)) for row in rows], dtype=torch.int32)[:, None]
+
+    keys = SelectionPlanner(config, False, torch.device("cpu")).share(torch.tensor(positions), group)
+    shared, rest = keys.shared.repeat_interleave(group, 0)[:, 0].tolist(), keys.rest(selection)[:, 0].tolist()
+    for *parts, whole in zip(shared, rest, expected, strict=True):
+        read = [key for part in parts for key in takewhile(lambda key: key >= 0, part)]  # the op stops at a -1
+        assert sorted(read) == whole
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -73,7 +73,20 @@ def assert_each_rank_exact(server, reference):
 
 
 @full
-@pytest.mark.parametrize("flags", [[], ["--tensor-parallel-size", "2", *MTP]], ids=["two-ranks", "four-ranks-with-mtp"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [],
+        ["--tensor-parallel-size", "2", *MTP],
+        [
+            *MTP,
+            "--max-num-seqs=12",
+            "-cc.max_decode_cudagraph_capture_requests=12",
+            "-cc.decode_cudagraph_capture_request_sizes=[12]",
+        ],
+    ],
+    ids=["two-ranks", "four-ranks-with-mtp", "shared-window"],
+)
 def test_data_parallel_with_an_idle_rank(small, small_reference, tmp_path, flags):
     with nodes(small, tmp_path, ["--data-parallel-size", "2", *flags]) as server:
         assert_each_rank_exact(server, small_reference)

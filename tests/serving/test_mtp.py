@@ -28,6 +28,10 @@ def mtp(drafts):
     return {"method": "mtp", "num_speculative_tokens": drafts}
 
 
+def one_decode_graph(requests):
+    return {"max_num_seqs": requests, "compilation_config": {"decode_cudagraph_capture_request_sizes": [requests]}}
+
+
 @pytest.fixture(scope="module")
 def coin(tmp_path_factory):
     """A checkpoint that nearly always picks one of two tokens, so that about half of all drafts are accepted."""
@@ -116,10 +120,12 @@ def test_random_traffic(engine, reference, seed):
     [
         (2, {"tensor_parallel_size": 2, "enable_expert_parallel": True, "chip": "A3"}),
         (1, {}),
+        (3, one_decode_graph(12)),
+        (1, one_decode_graph(24)),
         (3, {"enforce_eager": True, "async_scheduling": False}),
         (3, {"max_num_batched_tokens": 32, "num_gpu_blocks_override": None}),
     ],
-    ids=["two-ranks", "one-draft", "eager", "small-steps-on-a-full-device"],
+    ids=["two-ranks", "one-draft", "shared-window", "window-shared-by-two", "eager", "small-steps-on-a-full-device"],
 )
 def test_other_engines(coin, reference, drafts, options):
     with Engine(coin, speculative_config=mtp(drafts), **options) as engine:
@@ -131,14 +137,19 @@ class TestTwoRanks:
     @pytest.fixture(scope="class")
     @classmethod
     def engine(cls, coin):
-        sizes = {"max_model_len": 2304, "max_num_seqs": 8, "max_num_batched_tokens": 1100}
-        graphs = {"decode_cudagraph_capture_request_sizes": [1, 8], "prefill_cudagraph_capture_token_sizes": [128]}
+        sizes = {"max_model_len": 2304, "max_num_seqs": 24, "max_num_batched_tokens": 1100}
+        graphs = {"decode_cudagraph_capture_request_sizes": [1, 8, 24], "prefill_cudagraph_capture_token_sizes": [128]}
         with Engine(coin, speculative_config=mtp(3), tensor_parallel_size=2, compilation_config=graphs, **sizes) as two:
             yield two
 
     def test_decode_graphs_that_split_the_tokens(self, engine, reference):
         """Eight requests with their drafts are enough. As they end, the second rank has little but padding."""
         requests = [Request(random_prompt(120 + 3 * number, "split"), 17 - 2 * number) for number in range(8)]
+        assert_exact_with_drafts(engine, reference, requests)
+
+    def test_decode_graphs_in_which_drafts_share_their_window(self, engine, reference):
+        """Each rank has twelve requests or their padding, from shorter than the window to longer than the top-K."""
+        requests = [Request(random_prompt(1 + 7 * number, "shared"), 6 + number % 5) for number in range(22)]
         assert_exact_with_drafts(engine, reference, requests)
 
     def test_a_long_request_in_rows_that_a_short_one_had(self, engine, reference):

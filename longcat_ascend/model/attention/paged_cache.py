@@ -38,6 +38,7 @@ class PagedBatch:
     slots: torch.Tensor  # [tokens], -1 for padding and for tokens whose page is on another rank
     longest: int  # no request is longer, now or in any replay
     sizes: Sequence[Size] = ()  # unknown in a graph
+    queries_each: int = 0  # in a decode graph, where every request has the same number or none
 
     def of_requests(self, which: slice) -> "PagedBatch":
         parts = {name: getattr(self, name)[which] for name in ("query_ends", "key_lengths", "block_table", "sizes")}
@@ -67,7 +68,7 @@ class BatchBuilder(AttentionMetadataBuilder):
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> PagedBatch:
         if common_attn_metadata.num_actual_tokens <= self.largest_prefill_graph:  # vLLM captures prefills from here
-            return self.build_for_cudagraph_capture(common_attn_metadata)
+            return self._in_a_graph(common_attn_metadata)
         count = common_attn_metadata.num_reqs
         starts = common_attn_metadata.query_start_loc_cpu[: count + 1].tolist()
         lengths = common_attn_metadata.seq_lens_cpu_upper_bound[:count].tolist()
@@ -76,7 +77,11 @@ class BatchBuilder(AttentionMetadataBuilder):
         return self._batch(common_attn_metadata, max(lengths), sizes)
 
     def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> PagedBatch:
-        return self._batch(common_attn_metadata, self.vllm_config.model_config.max_model_len)
+        """vLLM calls this for decode graphs alone."""
+        return replace(self._in_a_graph(common_attn_metadata), queries_each=common_attn_metadata.max_query_len)
+
+    def _in_a_graph(self, common: Any) -> PagedBatch:
+        return self._batch(common, self.vllm_config.model_config.max_model_len)
 
     @staticmethod
     def _batch(common: Any, longest: int, sizes: Sequence[Size] = ()) -> PagedBatch:

@@ -1,7 +1,8 @@
-"""How a rank's queries read a whole KV cache: with the sparse op alone, or with the dense op for the local window.
+"""How a rank's queries read a whole KV cache.
 
-The sparse op fetches every key anew for each query. A prefill's neighbouring queries share nearly all of their window,
-which the dense op reads once. That op takes its lengths from the host, so no graph can hold it.
+The sparse op fetches every key anew for each query, yet neighbouring queries share nearly all of their local window. In
+a prefill, the dense op reads it once. That op takes its lengths from the host, so no graph can hold it. In a decode
+graph, a token and its drafts read the window as one query with all their heads.
 """
 
 import functools
@@ -15,12 +16,14 @@ from torch import Tensor
 from vllm.utils.math_utils import cdiv
 
 from longcat_ascend.checkpoint.config import LongcatConfig
-from longcat_ascend.model.attention.kv_cache import KVCache, Query
+from longcat_ascend.model.attention.kv_cache import KVCache, Part, Query
 from longcat_ascend.model.attention.paged_cache import PagedBatch
+from longcat_ascend.model.attention.selection import SharedKeys
 from longcat_ascend.spec.limits import PAGE
 
 _FEWEST_DENSE_QUERIES = 96  # with fewer, the further ops cost more than they save
 _CAUSAL, _BAND = 3, 4  # the dense op's sparse_mode
+_NO_KEYS = -1e38  # a finite log-sum-exp
 _MASK_SIZE = 2048  # the op takes this one, however long the requests are
 
 
@@ -30,6 +33,22 @@ class SparseReader:
 
     def attend(self, cache: KVCache, query: Query, positions: Tensor, pages: Sequence[Tensor]) -> Tensor:
         return cache.attend(query, positions, self.batch, pages)
+
+
+class SharedWindowReader(SparseReader):
+    """For a step in which each request's rows fall into whole groups."""
+
+    def __init__(self, batch: PagedBatch, keys: SharedKeys) -> None:
+        super().__init__(batch)
+        self.keys, self.group = keys, len(keys.fixed) // len(keys.shared)
+        self.groups = replace(batch, query_ends=batch.query_ends // self.group)
+
+    def attend(self, cache: KVCache, query: Query, positions: Tensor, pages: Sequence[Tensor]) -> Tensor:
+        together = Query(*(x.unflatten(0, (-1, self.group)).flatten(1, 2) for x in query))
+        near = cache.attend_in_part(together, self.keys.shared, self.groups, pages)
+        far = cache.attend_in_part(query, self.keys.rest(positions), self.batch, pages)
+        weight = near.log_sum_exp().clamp(min=_NO_KEYS)  # padding has none in either part, and must not become NaN
+        return _merged(near.mixed.view_as(far.mixed), weight.view(len(positions), -1, 1), far)
 
 
 class DenseReader(SparseReader):
@@ -88,7 +107,11 @@ class WindowReader(DenseReader):
         near, near_weight = self._dense(cache, query, pages, **band, softmax_lse_flag=True)
         before_window = positions[..., : -self.window].contiguous()
         far = cache.attend_in_part(query, before_window, self.shortened, pages, is_causal=True)
-        return near.lerp_(far.mixed, (far.log_sum_exp()[..., None] - near_weight).sigmoid().to(near.dtype))
+        return _merged(near, near_weight, far)
+
+
+def _merged(near: Tensor, near_log_sum_exp: Tensor, far: Part) -> Tensor:
+    return near.lerp_(far.mixed, (far.log_sum_exp()[..., None] - near_log_sum_exp).sigmoid().to(near.dtype))
 
 
 def densest_reader(config: LongcatConfig, batch: PagedBatch) -> SparseReader:

@@ -50,6 +50,18 @@ class SelectionPlan:
         return torch.cat([torch.addcmul(ranking.base, best, ranking.is_sparse), self.fixed], dim=-1)
 
 
+@dataclass(frozen=True)
+class SharedKeys:
+    """A step's selections in two parts: what each group of neighbouring queries has in common, and the rest."""
+
+    shared: torch.Tensor  # int32 [groups, 1, index_local_tokens]
+    fixed: torch.Tensor  # int32 [T, 1, the other columns]: the rest, but for the scored keys
+    is_scored: torch.Tensor
+
+    def rest(self, selection: torch.Tensor) -> torch.Tensor:
+        return torch.where(self.is_scored, selection[..., : self.fixed.shape[-1]], self.fixed)
+
+
 class SelectionPlanner(nn.Module):
     def __init__(self, config: LongcatConfig, page_shift: bool, device: torch.device, pages_in_block: int = 1) -> None:
         super().__init__()
@@ -87,6 +99,23 @@ class SelectionPlanner(nn.Module):
             surplus_sinks=self.sinks - self.hidden_sinks,
         )
         return SelectionPlan(rows[..., self.scored :].contiguous(), ranking)
+
+    def share(self, positions: torch.Tensor, group: int) -> SharedKeys:
+        """Each `group` consecutive positions share the overlap of their windows, and enough sinks to fill a window."""
+        t, sinks = positions.int().view(-1, group, 1, 1), group - 1
+        first, columns = t[:, :1], self.columns[: self.window]
+        gap = (first - (self.window - 1)).clamp(min=0)  # between those sinks and the overlap
+        shared = torch.where(columns < sinks, columns, columns + gap)
+        shared = torch.where(shared <= first, shared, self.none)
+
+        # A query's own keys come after the shared sinks in its row, and jump over the overlap.
+        own, is_sparse = slice(sinks, sinks + self.topk - self.window), t >= self.topk
+        rest = torch.where(is_sparse, torch.addcmul(self.offsets[own], t, self.follows[own]), self.columns[own])
+        start = gap + sinks
+        rest = torch.where(rest < start, rest, rest + (first + 1 - start))
+        rest = torch.where(rest <= t, rest, self.none)
+        is_scored = is_sparse & (self.columns[: rest.shape[-1]] < self.scored)
+        return SharedKeys(*(part.flatten(0, 1) for part in (shared, rest, is_scored)))
 
     def _page_table(self, block_table: torch.Tensor) -> torch.Tensor:
         """Shifted as one run, which spares a copy of up to 63 MB. A row's last columns are then wrong, and unread."""

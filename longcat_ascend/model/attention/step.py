@@ -11,7 +11,7 @@ from vllm.utils.math_utils import cdiv, round_up
 
 from longcat_ascend.maths.rope import angles
 from longcat_ascend.model.attention.paged_cache import PagedBatch, Size
-from longcat_ascend.model.attention.readers import SparseReader, densest_reader
+from longcat_ascend.model.attention.readers import SharedWindowReader, SparseReader, densest_reader
 from longcat_ascend.model.attention.rope import Rotation
 from longcat_ascend.model.attention.selection import SelectionPlan, SelectionPlanner
 from longcat_ascend.model.attention.sharded_cache import CacheShard, FusedCacheShard
@@ -20,6 +20,7 @@ from longcat_ascend.model.attention.spread import KEYS_AT_ONCE, ByHeads, ByKeys,
 from longcat_ascend.model.load_context import LoadContext
 from longcat_ascend.model.parallel import TokenLayout
 from longcat_ascend.spec.limits import PAGE
+from longcat_ascend.spec.speed import window_group
 
 _FEWEST_CORES = 20  # A2 and A3 devices have 20 or 24 cube cores
 
@@ -42,6 +43,7 @@ class StepPlanner(nn.Module):
         super().__init__()
         config, self.engine = context.config, context.engine
         self.dtype, self.device, self.kernels = context.dtype, context.device, context.kernels
+        self.heads = config.num_attention_heads
         self.longest = self.engine.max_model_len or config.max_position_embeddings
         sharing = self.engine.decode_context_parallel_size
         shard_class = FusedCacheShard if self.kernels.dcp_kernels else CacheShard
@@ -63,7 +65,7 @@ class StepPlanner(nn.Module):
         slots = batch.slots[: tokens.count].long()
         if missing := tokens.count - len(slots):  # after a prefill graph, the drafter's padding rows have no slots
             slots = F.pad(slots, (0, missing), value=-1)
-        spread = self._spread(batch, tokens)
+        spread = self._spread(batch, positions, tokens)
         own, rope = spread.own(positions), self._rotation(positions, self.frequencies)
         return Step(
             spread,
@@ -75,16 +77,24 @@ class StepPlanner(nn.Module):
             selection=self.selection(spread.batch, own),
         )
 
-    def _spread(self, batch: PagedBatch, tokens: TokenLayout) -> ByHeads:
+    def _spread(self, batch: PagedBatch, positions: torch.Tensor, tokens: TokenLayout) -> ByHeads:
         by_tokens = tokens.is_split and self.kernels.split_tokens
         if self.cache_shard and by_tokens:
             return ByTokensAndPages(batch, tokens, self.cache_shard, self.reader_for)
         if self.cache_shard:
             return ByPages(batch, tokens, self.cache_shard)
         if by_tokens:
-            return ByTokens(batch, tokens, self.reader_for)
+            return ByTokens(batch, tokens, self._reader(batch, tokens.own(positions), self.heads))
         parts = self._key_parts(tokens.count) if self.kernels.split_keys and batch.longest > KEYS_AT_ONCE else 1
-        return ByKeys(batch, tokens, parts) if parts > 1 else ByHeads(batch, tokens, self.reader_for)
+        if parts > 1:
+            return ByKeys(batch, tokens, parts)
+        return ByHeads(batch, tokens, self._reader(batch, positions, self.heads // tokens.tp.count))
+
+    def _reader(self, batch: PagedBatch, own_positions: torch.Tensor, heads: int) -> ReaderFor:
+        group = window_group(batch.queries_each, len(own_positions), heads)
+        if self.kernels.shared_window and group > 1:
+            return partial(SharedWindowReader, keys=self.selection.share(own_positions, group))
+        return self.reader_for
 
     def _key_parts(self, queries: int) -> int:
         """As many as leave a core for each, and fill the op's runs of keys."""
