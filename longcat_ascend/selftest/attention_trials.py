@@ -9,6 +9,7 @@ from vllm.distributed import model_parallel_is_initialized
 from longcat_ascend.comparison import Measure
 from longcat_ascend.model.attention.indexer import Indexer
 from longcat_ascend.model.attention.mla import Attention
+from longcat_ascend.model.attention.spread import KEYS_AT_ONCE
 from longcat_ascend.model.attention.step import Step
 from longcat_ascend.model.linear import Quantized
 from longcat_ascend.model.parallel import Shard
@@ -109,17 +110,21 @@ def _dense_window(setup: TrialSetup, block: str) -> list[Measure]:
 
 
 def _shared_window(setup: TrialSetup, block: str) -> list[Measure]:
-    """Several queries' heads as one query's, and their statistics; a part with no key; padding."""
-    is_used = setup.engine.draft_tokens and setup.engine.decode_context_parallel_size == 1
-    if not (setup.kernels.shared_window and (is_used or setup.thorough)):
+    """Two and four queries' heads as one query's, and their statistics; rows with no key in two runs of the op."""
+    verified = 1 + (setup.config.mtp_steps if setup.thorough else setup.engine.draft_tokens)
+    groups = [group for group in (2, 4) if verified % group == 0]
+    if not (setup.kernels.shared_window and groups) or setup.engine.decode_context_parallel_size > 1:
         return []
-    lengths = [5 + 7 * request for request in range(FEWEST_SHARING_QUERIES // 4)]
-    sizes = {"index_init_tokens": 16, "index_local_tokens": 24, "index_topk": 56, "index_n_heads": 1}
+    short = [5 + request for request in range(FEWEST_SHARING_QUERIES // 4 - 1)]
+    lengths = [*short, min(KEYS_AT_ONCE, setup.config.index_topk) + 8]
     sparse = replace(setup, kernels=replace(setup.kernels, dense_window=False))  # which has a trial of its own
-    fixture = _narrow(sparse, lengths, num_attention_heads=_most_heads(setup), **sizes)
-    x = fixture.random(NARROW)
-    _, chosen, outputs = _Watched(fixture, block).run(x)
-    return [_decoded(fixture, fixture.judge.attention(block, lengths, x, chosen, outputs))]
+    fixture, measures = _narrow(sparse, lengths, num_attention_heads=_most_heads(setup), index_n_heads=1), []
+    watched, x = _Watched(fixture, block), fixture.random(NARROW)
+    for group in groups:
+        fixture.queries_each = group
+        _, chosen, outputs = watched.run(x)
+        measures.append(_decoded(fixture, fixture.judge.attention(block, lengths, x, chosen, outputs)))
+    return measures
 
 
 def _most_heads(setup: TrialSetup) -> int:

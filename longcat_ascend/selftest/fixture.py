@@ -71,6 +71,7 @@ class Fixture:
         self, setup: TrialSetup, lengths: list[int], shard: Shard = _ALONE, last: int = _DECODED, /, **sizes: Any
     ) -> None:
         precision, self.lengths, self._last = setup.precision, lengths, last
+        self.longest, self.queries_each = max(lengths), _DECODED  # what the steps' batches promise
         self._sharing = min(shard.count, setup.engine.decode_context_parallel_size)
         self.config = replace(setup.config, num_layers=1, **sizes)
         checkpoint = SeededCheckpoint(self.config, precision.weight_format)
@@ -152,8 +153,8 @@ class Fixture:
         slots = torch.cat([self._slots[rows], torch.full((padding,), -1)])
         parts = torch.tensor(counts).cumsum(0), torch.tensor(lengths), table, slots
         ends, key_lengths, table, slots = (self.on_device(part.int()) for part in parts)
-        batch = PagedBatch(ends, key_lengths, table, slots, max(self.lengths))
-        return replace(batch, queries_each=_DECODED) if as_in_a_graph else replace(batch, sizes=sizes)
+        batch = PagedBatch(ends, key_lengths, table, slots, self.longest)
+        return replace(batch, queries_each=self.queries_each) if as_in_a_graph else replace(batch, sizes=sizes)
 
     def in_order(self, first: Tensor, second: Tensor) -> Tensor:
         """The two steps' results, as whole sequences on the CPU."""

@@ -1,7 +1,6 @@
 """How trials capture graphs, and the trial of a graph with two streams."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from longcat_ascend.comparison import Measure
 from longcat_ascend.comparison.measure import relative_errors
 from longcat_ascend.model.attention.mla import Attention
+from longcat_ascend.model.attention.paged_cache import IndexerCache
 from longcat_ascend.model.layers import Mlp
 from longcat_ascend.model.moe import Moe
 from longcat_ascend.model.parallel import TokenLayout
@@ -56,7 +56,8 @@ def _second_stream(setup: TrialSetup, block: str) -> list[Measure]:
         return []
     experts = {"n_routed_experts": 4, "zero_expert_num": 2, "moe_topk": 2, "expert_ffn_hidden_size": NARROW // 2}
     heads = setup.config.num_attention_heads // setup.ranks
-    fixture = Fixture(setup, [8, 8], num_attention_heads=heads, index_n_heads=1, ffn_hidden_size=NARROW, **experts)
+    fixture = Fixture(setup, [8, 8], num_attention_heads=heads, ffn_hidden_size=NARROW, **experts)
+    fixture.longest += setup.config.index_topk  # so the gates are computed, though no near tie can change a selection
     attention = fixture.build(Attention, "layers.0.self_attn.0", has_indexer=True)
     moe, mlp = fixture.build(Moe, block), fixture.build(Mlp, "layers.0.mlps.0")
     every = fixture.random(setup.config.hidden_size)
@@ -64,22 +65,28 @@ def _second_stream(setup: TrialSetup, block: str) -> list[Measure]:
         x = fixture.on_device(every[rows])
         attention(x, step)
     assert attention.indexer
-    cache = attention.indexer.keys
-
-    def new_keys() -> Tensor:
-        return cache.pages.flatten(0, 2).index_select(0, step.indexer_slots.clamp(min=0))
+    caches = {name: cache for name, cache in attention.indexer.named_children() if isinstance(cache, IndexerCache)}
+    gates: dict[str, Tensor] = {}
+    if step.selection.ranking:
+        attention.indexer.register_forward_pre_hook(lambda _, inputs: gates.update(gates=inputs[1].clone()))
 
     def layer() -> dict[str, Tensor]:
         first, selection = attention(x, step)
         dispatched = moe.dispatch(x, x, TokenLayout(len(x)))
         with on_side_stream(lambda: moe(dispatched), share=1 / 3) as routed:
             outputs = {"MLP": mlp(x), "second attention": attention(x, step, selection)[0]}
-        return outputs | {"first attention": first, "indexer keys": new_keys(), "MoE": routed}
+        return outputs | gates | {"first attention": first, "MoE": routed}
+
+    def erase_new_keys() -> None:
+        for cache in caches.values():
+            cache.write(step.indexer_slots, cache.pages.new_zeros(len(x), cache.width))
 
     def real_rows(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name: output.cpu().float()[: len(x) // 2] for name, output in outputs.items()}  # padding comes last
+        written = {name: cache.pages.cpu().flatten(0, 2)[step.indexer_slots.cpu()] for name, cache in caches.items()}
+        return {
+            name: rows.cpu().float()[: len(x) // 2] for name, rows in (outputs | written).items()
+        }  # padding is last
 
-    erase_new_keys = partial(cache.write, step.indexer_slots, torch.zeros_like(new_keys()))
     expected, found = real_rows(layer()), real_rows(replayed(layer, erase_new_keys))
     noise = torch.full((len(x) // 2,), setup.precision.least_noise)
     return [Measure(block, name, relative_errors(found[name], expected[name]), noise) for name in expected]

@@ -139,14 +139,18 @@ class _StepEstimate:
         """From a whole KV cache. An eager prefill reads the local window with the dense op, and drafts share it."""
         config, window = self.config, min(self.config.index_local_tokens, slots)
         heads = config.num_attention_heads * self.split // self.tp
-        values = heads * config.kv_lora_rank
+        values, group = heads * config.kv_lora_rank, window_group(self.new, self.held, heads)
         if self.is_prefill and self.tokens > _LARGEST_GRAPH and not self.engine.int8_kv_cache:
-            near = Work("dense attention", 4 * self.held * values, 5 * self.held * values * window)
-        elif not self.is_prefill and (group := window_group(self.new, self.held, heads)) > 1:
+            near, rest = (
+                Work("dense attention", 4 * self.held * values, 5 * self.held * values * window),
+                slots - window,
+            )
+        elif not (self.is_prefill or self.engine.enforce_eager) and group > 1:
             near = self._sparse_attention(self.held // group, window)
+            rest = min(slots, config.index_topk - config.index_local_tokens)  # the op walks the empty slots too
         else:
             return [self._sparse_attention(self.held, slots)]
-        return [near, self._sparse_attention(self.held, slots - window), self._vector(self.held, 1.5 * values)]
+        return [near, self._sparse_attention(self.held, rest), self._vector(self.held, 1.5 * values)]
 
     def _sparse_attention(self, queries: int, slots: float) -> Work:
         parts = min(max(self.chip.cube_cores // queries, 1), 4)  # a few queries share their keys among the cores

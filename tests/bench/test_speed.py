@@ -7,6 +7,7 @@ import pytest
 
 from longcat_ascend.bench.targets import DATA_PARALLEL, MTP, SHARDED
 from longcat_ascend.bench.workloads import Workload, profile
+from longcat_ascend.spec import speed
 from longcat_ascend.spec.engine import EngineSpec
 
 MIXED = replace(MTP, spec=EngineSpec(2, 4, enable_expert_parallel=True, draft_tokens=3))
@@ -31,6 +32,16 @@ def test_it_ranks_layouts_as_traces_do(engines):
             assert estimated == pytest.approx(traced, rel=0.2), load
         for (faster, faster_estimate), (slower, slower_estimate) in combinations(sorted(times), 2):
             assert faster_estimate < slower_estimate or slower < 1.1 * faster, load
+
+
+def test_a_shared_window_pays_for_long_contexts_and_costs_for_short_ones(monkeypatch):
+    def times():
+        return [DATA_PARALLEL.estimate.decode_step_ms(256, context) for context in (1024, 4096)]
+
+    short, long = times()
+    monkeypatch.setattr(speed, "FEWEST_SHARING_QUERIES", 10**6)
+    short_unshared, long_unshared = times()
+    assert short > short_unshared and long < long_unshared
 
 
 def test_a_sharded_cache_reloads_and_hands_over_less_on_each_rank():

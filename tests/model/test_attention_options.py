@@ -56,8 +56,13 @@ def statistics_by_head_first(sound, *arguments, **named):
     return mixed, *(part.mT.reshape(part.shape) for part in statistics)
 
 
-def own_heads_only(sound, query, *arguments, **named):
-    assert query.shape[1] <= CONFIG.num_attention_heads
+def twice_the_heads_refused(sound, query, *arguments, **named):
+    assert query.shape[1] != 2 * CONFIG.num_attention_heads
+    return sound(query, *arguments, **named)
+
+
+def four_times_the_heads_refused(sound, query, *arguments, **named):
+    assert query.shape[1] != 4 * CONFIG.num_attention_heads
     return sound(query, *arguments, **named)
 
 
@@ -77,7 +82,8 @@ def narrow_tables_only(sound, *arguments, **named):
         ("_C_ascend::npu_sparse_flash_attention", sums_left_out, BFLOAT16, "split_keys"),
         ("_C_ascend::npu_kv_quant_sparse_flash_attention_vllm", sums_left_out, INT8, "split_keys"),
         ("_C_ascend::npu_sparse_flash_attention", statistics_by_head_first, BFLOAT16, "shared_window"),
-        ("_C_ascend::npu_sparse_flash_attention", own_heads_only, BFLOAT16, "shared_window"),
+        ("_C_ascend::npu_sparse_flash_attention", twice_the_heads_refused, BFLOAT16, "shared_window"),
+        ("_C_ascend::npu_sparse_flash_attention", four_times_the_heads_refused, BFLOAT16, "shared_window"),
         ("_C_ascend::npu_kv_quant_sparse_flash_attention_vllm", sums_left_out, INT8, "shared_window"),
     ],
 )
@@ -96,6 +102,19 @@ def test_a_trial_finds_the_fault_and_the_fallback_avoids_it(monkeypatch, op, fau
 
     assert trial.attempt(setup).fault
     assert not trial.attempt(replace(setup, kernels=replace(setup.kernels, **{option: False}))).fault
+
+
+def test_padding_beside_a_shared_window_stays_finite():
+    from longcat_ascend.model.attention.mla import Attention
+    from longcat_ascend.model.attention.readers import SharedWindowReader
+    from longcat_ascend.selftest.fixture import Fixture, TrialSetup
+
+    fixture = Fixture(TrialSetup(SMALL, torch.device("npu", 0), BFLOAT16, KernelOptions.fastest(SMALL)), [6] * 12)
+    attention, x = fixture.build(Attention, "layers.0.self_attn.0", has_indexer=True), fixture.random(SMALL.hidden_size)
+    for step, rows in fixture.steps():
+        output, _ = attention(fixture.on_device(x[rows]), step)
+    assert isinstance(step.spread.reader, SharedWindowReader)
+    assert len(output) == 13 * 4 and output.cpu().isfinite().all()
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -67,7 +67,7 @@ def self_test(vllm_config, tmp_path, monkeypatch):
     ],
 )
 def test_correct_ops_keep_every_option(self_test, precision, raw):
-    assert self_test(precision, LongcatConfig.from_dict(raw)) == (set(), "")
+    assert self_test(precision, LongcatConfig.from_dict(raw), drafts=3) == (set(), "")
 
 
 @pytest.mark.parametrize(
@@ -116,19 +116,34 @@ def test_a_graph_that_loses_its_second_stream_gets_only_one(self_test):
         assert self_test()[0] == {"second_stream"}
 
 
-def test_a_cache_write_that_fails_on_few_cores_keeps_one_stream(self_test, monkeypatch):
+def is_on_few_cores():
+    return torch.npu.current_stream().stream_id in cores.limits
+
+
+@pytest.mark.parametrize(("precision", "lost"), [(BFLOAT16, "keys"), (INT8, "key_scales")])
+def test_a_cache_write_that_fails_on_few_cores_keeps_one_stream(self_test, monkeypatch, precision, lost):
     from longcat_ascend.model.attention.paged_cache import PagedCache
 
     write = PagedCache.write
 
     def on_all_cores_only(cache, slots, rows):
-        if torch.npu.current_stream().stream_id not in cores.limits:
+        if not (is_on_few_cores() and cache.name.endswith(lost)):
             write(cache, slots, rows)
 
     monkeypatch.setattr(PagedCache, "write", on_all_cores_only)
+    switched, warnings = self_test(precision)
+    assert switched == {"second_stream"}
+    assert f"wrong in its {lost}" in warnings
+
+
+def test_gates_that_are_wrong_on_few_cores_keep_one_stream(self_test, monkeypatch):
+    from longcat_ascend.model.attention.indexer import Indexer
+
+    write = Indexer.write_cache
+    monkeypatch.setattr(Indexer, "write_cache", lambda *given: -write(*given) if is_on_few_cores() else write(*given))
     switched, warnings = self_test()
     assert switched == {"second_stream"}
-    assert "wrong in its indexer keys" in warnings
+    assert "wrong in its gates" in warnings
 
 
 def test_the_second_stream_is_tried_with_the_real_ops_side_by_side(self_test, monkeypatch):
