@@ -1,5 +1,6 @@
 """Installed from a wheel or from git, the project works outside the checkout."""
 
+import importlib.metadata
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from longcat_ascend.checkpoint.synthetic import write_random
 from longcat_ascend.emulator.settings import active
@@ -53,6 +55,12 @@ def wheel(tmp_path_factory):
 def test_the_wheel_holds_the_patches(wheel):
     shipped = set(zipfile.ZipFile(wheel).namelist())
     assert {f"longcat_ascend/patches/{path.name}" for path in ROOT.glob("patches/*.py")} <= shipped
+
+
+def test_a_new_environment_gets_the_tokenizers_api_that_the_image_has(wheel):
+    (ours,) = importlib.metadata.distributions(name="longcat-ascend", path=[str(wheel)])
+    allowed = next(each.specifier for each in map(Requirement, ours.requires) if each.name == "tokenizers")
+    assert importlib.metadata.version("tokenizers") in allowed and "1.0.1" not in allowed
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
