@@ -1,5 +1,9 @@
 # With a real torch_npu (the official image) everything runs on the card; without one, on the emulator.
-PYTHON ?= python3
+# vllm-ascend is built only for Python 3.11 and 3.12, so a later default gives way to one of those.
+SUITS := import importlib.util as u, sys; assert sys.version_info[:2] in ((3, 11), (3, 12)) or u.find_spec("torch_npu")
+ifndef PYTHON
+PYTHON := $(firstword $(shell for name in python3 python3.11 python3.12; do $$name -c '$(SUITS)' 2>/dev/null && echo $$name; done; echo python3))
+endif
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet
 HAS_NPU := $(shell $(PYTHON) -c 'import importlib.util as u; s = u.find_spec("torch_npu"); print("yes" if s and "longcat_ascend" not in s.origin else "")')

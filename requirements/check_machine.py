@@ -13,7 +13,10 @@ def obstacles():
         yield f"It needs Linux on x86_64 or aarch64, and this is {system} on {machine}. Use a Linux virtual machine."
         return
     if python.split(".")[:2] not in (["3", "11"], ["3", "12"]):
-        yield f"It needs Python 3.11 or 3.12, and this is {python}. Name one, as in `make demo PYTHON=python3.12`."
+        yield (
+            f"vllm-ascend is built only for Python 3.11 and 3.12, and this is {python}. "
+            "Install one beside it. If it is not on PATH, name it, as in `make demo PYTHON=/opt/bin/python3.12`."
+        )
     library, version = platform.libc_ver()
     if library != "glibc" or [int(part) for part in version.split(".")[:2]] < [2, 34]:
         found = f"{library} {version}" if library else "another C library"

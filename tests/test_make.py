@@ -36,7 +36,7 @@ if sys.argv[1].endswith(".py"):
     ("machine", "cause"),
     [
         ({"system": "Darwin", "machine": "arm64"}, "this is Darwin on arm64"),
-        ({"python_version": "3.13.1"}, "this is 3.13.1"),
+        ({"python_version": "3.15.1"}, "this is 3.15.1"),
         ({"python_version": "3.10.12"}, "this is 3.10.12"),
         ({"libc_ver": ("glibc", "2.31")}, "has glibc 2.31"),
         ({"libc_ver": ("", "")}, "another C library"),
@@ -47,6 +47,26 @@ def test_an_unsuitable_machine_downloads_nothing(tmp_path, machine, cause):
     assert done.returncode
     assert cause in done.stderr
     assert "PIP" not in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("minors", "chosen"),
+    [
+        ({"python3": 12, "python3.11": 11}, "python3"),
+        ({"python3": 15, "python3.11": 11, "python3.12": 12}, "python3.11"),
+        ({"python3": 15, "python3.11": 11}, "python3.11"),
+        ({"python3": 15, "python3.12": 12}, "python3.12"),
+        ({"python3": 15}, "python3"),  # which then says what is missing
+    ],
+)
+def test_a_python_that_vllm_ascend_is_built_for_is_chosen(tmp_path, minors, chosen):
+    for name, minor in minors.items():
+        program = f"#!{sys.executable} -IS\nimport sys\nsys.version_info = (3, {minor})\nexec(sys.argv[2])"
+        (tmp_path / name).write_text(program)
+        (tmp_path / name).chmod(0o755)
+    command = [shutil.which("make"), "--dry-run", "tools"]
+    done = subprocess.run(command, cwd=ROOT, env={"PATH": str(tmp_path)}, capture_output=True, text=True)
+    assert done.stdout.startswith(f"PYTHON={chosen} ")
 
 
 @pytest.mark.emulator  # which needs g++, as this does

@@ -18,7 +18,7 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - name: Make room for torch and vLLM
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run # the runner's conda fetches nginx, helm and Compose
