@@ -34,9 +34,11 @@ def serving(folder, context=4096, decode_bias=0.0, stuck_on=None, wrong_prompt=(
     model = load(folder, torch.bfloat16)
 
     def choice(index, prompt, request):
-        new = [stuck_on] * request["max_tokens"] if stuck_on else model.generate(prompt, request["max_tokens"])
-        logits = model.logits(prompt + new).float()
-        logits[len(prompt) :, ::2] += decode_bias
+        logits, new = model.logits(prompt).float(), []
+        for _ in range(request["max_tokens"]):  # as in a real server, each token is picked from the logits reported
+            new.append(stuck_on or int(logits[-1].argmax()))
+            logits = torch.cat([logits, model.logits(prompt + new)[-1:].float()])
+            logits[-1, ::2] += decode_bias
         if wrong_prompt and prompt[: len(wrong_prompt)] == wrong_prompt:
             logits[: len(wrong_prompt) - 1, ::2] += 3
         rows = [
