@@ -154,5 +154,5 @@ class TestTwoRanks:
 
     def test_a_long_request_in_rows_that_a_short_one_had(self, engine, reference):
         """Rows left unused by a rejection must not keep the short request's positions, over 16 pages back."""
-        requests = [Request(random_prompt(2201, "long"), 6)]
+        requests = [Request(random_prompt(2201, "long"), 32)]  # fewer tokens give no steady median in bfloat16
         assert_exact_with_drafts(engine, reference, requests, "leave_early_draft_positions")
