@@ -36,6 +36,7 @@ if sys.argv[1].endswith(".py"):
     ("machine", "cause"),
     [
         ({"system": "Darwin", "machine": "arm64"}, "this is Darwin on arm64"),
+        ({"python_version": "3.13.1"}, "this is 3.13.1"),
         ({"python_version": "3.15.1"}, "this is 3.15.1"),
         ({"python_version": "3.10.12"}, "this is 3.10.12"),
         ({"libc_ver": ("glibc", "2.31")}, "has glibc 2.31"),
