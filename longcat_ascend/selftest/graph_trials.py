@@ -64,6 +64,7 @@ def _second_stream(setup: TrialSetup, block: str) -> list[Measure]:
     for step, rows in fixture.steps():  # the last one decodes
         x = fixture.on_device(every[rows])
         attention(x, step)
+    real = len(x) // 2  # rows that are surely no padding, which comes last
     assert attention.indexer
     caches = {name: cache for name, cache in attention.indexer.named_children() if isinstance(cache, IndexerCache)}
     gates: dict[str, Tensor] = {}
@@ -83,12 +84,10 @@ def _second_stream(setup: TrialSetup, block: str) -> list[Measure]:
 
     def real_rows(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         written = {name: cache.pages.cpu().flatten(0, 2)[step.indexer_slots.cpu()] for name, cache in caches.items()}
-        return {
-            name: rows.cpu().float()[: len(x) // 2] for name, rows in (outputs | written).items()
-        }  # padding is last
+        return {name: rows.cpu().float()[:real] for name, rows in (outputs | written).items()}
 
     expected, found = real_rows(layer()), real_rows(replayed(layer, erase_new_keys))
-    noise = torch.full((len(x) // 2,), setup.precision.least_noise)
+    noise = torch.full((real,), setup.precision.least_noise)
     return [Measure(block, name, relative_errors(found[name], expected[name]), noise) for name in expected]
 
 

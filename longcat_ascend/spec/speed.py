@@ -141,10 +141,8 @@ class _StepEstimate:
         heads = config.num_attention_heads * self.split // self.tp
         values, group = heads * config.kv_lora_rank, window_group(self.new, self.held, heads)
         if self.is_prefill and self.tokens > _LARGEST_GRAPH and not self.engine.int8_kv_cache:
-            near, rest = (
-                Work("dense attention", 4 * self.held * values, 5 * self.held * values * window),
-                slots - window,
-            )
+            near = Work("dense attention", 4 * self.held * values, 5 * self.held * values * window)
+            rest = slots - window
         elif not (self.is_prefill or self.engine.enforce_eager) and group > 1:
             near = self._sparse_attention(self.held // group, window)
             rest = min(slots, config.index_topk - config.index_local_tokens)  # the op walks the empty slots too

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -56,13 +57,8 @@ def statistics_by_head_first(sound, *arguments, **named):
     return mixed, *(part.mT.reshape(part.shape) for part in statistics)
 
 
-def twice_the_heads_refused(sound, query, *arguments, **named):
-    assert query.shape[1] != 2 * CONFIG.num_attention_heads
-    return sound(query, *arguments, **named)
-
-
-def four_times_the_heads_refused(sound, query, *arguments, **named):
-    assert query.shape[1] != 4 * CONFIG.num_attention_heads
+def group_refused(group, sound, query, *arguments, **named):
+    assert query.shape[1] != group * CONFIG.num_attention_heads
     return sound(query, *arguments, **named)
 
 
@@ -82,8 +78,8 @@ def narrow_tables_only(sound, *arguments, **named):
         ("_C_ascend::npu_sparse_flash_attention", sums_left_out, BFLOAT16, "split_keys"),
         ("_C_ascend::npu_kv_quant_sparse_flash_attention_vllm", sums_left_out, INT8, "split_keys"),
         ("_C_ascend::npu_sparse_flash_attention", statistics_by_head_first, BFLOAT16, "shared_window"),
-        ("_C_ascend::npu_sparse_flash_attention", twice_the_heads_refused, BFLOAT16, "shared_window"),
-        ("_C_ascend::npu_sparse_flash_attention", four_times_the_heads_refused, BFLOAT16, "shared_window"),
+        ("_C_ascend::npu_sparse_flash_attention", partial(group_refused, 2), BFLOAT16, "shared_window"),
+        ("_C_ascend::npu_sparse_flash_attention", partial(group_refused, 4), BFLOAT16, "shared_window"),
         ("_C_ascend::npu_kv_quant_sparse_flash_attention_vllm", sums_left_out, INT8, "shared_window"),
     ],
 )
